@@ -1,0 +1,1 @@
+"""Fused MXFP4 quantize + GEMM."""

@@ -1,0 +1,1 @@
+"""The four leaderboard files, linked from the repository root so that the wheel carries them."""
