@@ -1,0 +1,115 @@
+"""A Triton driver whose GPU is the emulator, so that Triton's own specialization and launch code runs unchanged."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.backends.driver import DriverBase
+from triton.runtime import driver
+
+from .compiled import code_size, flatten, read_assembly
+from .errors import EmulatorError
+from .launch import Kernel, LaunchReport
+
+# Triton keys its caches of compiled kernels by device. No GPU has this number.
+_DEVICE = -950
+
+_open_blocks: list[list[LaunchReport]] = []
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any):
+        self._signature = source.signature
+        self._metadata = metadata
+        self._asm = read_assembly(source, metadata)
+        self._kernel: Kernel | None = None
+
+    def __call__(
+        self,
+        x: int,
+        y: int,
+        z: int,
+        queue: int,
+        code_object: bytes,
+        packed_metadata: Any,
+        launch_metadata: Any,
+        enter_hook: Callable[[Any], None] | None,
+        exit_hook: Callable[[Any], None] | None,
+        *values: Any,
+    ) -> None:
+        meta = self._metadata
+        if not _open_blocks:
+            raise EmulatorError(f"{meta.name} was compiled under emulate() and can only be launched under it")
+        if self._kernel is None:
+            self._kernel = Kernel(meta.name, self._asm, meta.num_warps, meta.shared, code_size(code_object))
+        if len(values) != len(self._signature):
+            raise TypeError(f"{meta.name} takes {len(self._signature)} arguments, constexprs too; got {len(values)}")
+        pairs = zip(self._signature.items(), values, strict=True)
+        arguments = [argument for (name, kind), value in pairs for argument in flatten(name, kind, value)]
+        if enter_hook:
+            enter_hook(launch_metadata)
+        _open_blocks[-1].append(self._kernel.launch((x, y, z), arguments))
+        if exit_hook:
+            exit_hook(launch_metadata)
+
+
+class _Utils:
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        return {"arch": "gfx950", "warpSize": 64, "max_shared_mem": 160 * 1024, "multiprocessor_count": 256}
+
+    def load_binary(self, name: str, code_object: bytes, lds_bytes: int, device: int) -> tuple[Any, ...]:
+        """The module, the function, registers and spills (see `LaunchReport` for those), and the most threads."""
+        return name, code_object, 0, 0, 1024
+
+
+class _Driver(DriverBase):
+    utils = _Utils()
+    launcher_cls = _Launcher
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return bool(_open_blocks)
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("hip", "gfx950", 64)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_current_device(self) -> int:
+        return _DEVICE
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
+    def map_python_to_cpp_type(self, ty: str) -> str:
+        from triton.backends.amd.driver import ty_to_cpp
+
+        return str(ty_to_cpp(ty))
+
+    def get_benchmarker(self) -> Callable[..., Sequence[float]]:
+        """There is no time to measure, so every configuration ties and `triton.autotune` takes its first."""
+        return lambda kernel_call, *, quantiles, **options: [0.0] * len(quantiles)
+
+
+_DRIVER = _Driver()
+
+
+@contextmanager
+def emulate() -> Iterator[list[LaunchReport]]:
+    """Compiles every Triton or Gluon launch in the block for gfx950 and runs it on its CPU tensors.
+
+    Yields a list that gains a report with each launch. A fault in a kernel raises `EmulatorError`.
+    Triton has one driver for the whole process, so the block affects other threads too.
+    """
+    previous = driver._active  # Reading `driver.active` would look for a GPU, and raise if there is none.
+    launches: list[LaunchReport] = []
+    _open_blocks.append(launches)
+    driver.set_active(_DRIVER)
+    try:
+        yield launches
+    finally:
+        driver.set_active(previous)
+        _open_blocks.pop()

@@ -1,0 +1,78 @@
+"""Wait states that software must leave between instructions. The compiler cannot see into inline asm to add them."""
+
+from dataclasses import dataclass, field
+from enum import Flag, auto
+
+from .assembly import Instruction
+from .errors import HazardError
+from .registers import V0, register_name
+
+
+class Trait(Flag):
+    NONE = 0
+    PARTIAL = auto()  # Writes part of a register, which the bypass to the next instruction cannot merge.
+    TRANSCENDENTAL = auto()
+    SHUFFLE = auto()  # DPP and the permlane swaps.
+    READ_LANE = auto()
+
+
+@dataclass
+class Usage:
+    """What the detectors know of an instruction."""
+
+    instruction: Instruction
+    unit: str = "salu"
+    reads: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+    traits: Trait = Trait.NONE
+    wait_states: int = 1
+    # For an MFMA: its C operand, the wait states for which it goes on reading C, and those until D is written.
+    addend: range = range(0)
+    addend_held: int = 0
+    latency: int = 0
+
+
+def _before_read(writer: Usage, reader: Usage, register: int) -> int:
+    if writer.unit == "mfma":
+        return 0 if register in reader.addend else writer.latency
+    if reader.unit == "mfma" or Trait.SHUFFLE in reader.traits:
+        return 2
+    if reader.unit != "valu":
+        return 0
+    from_transcendental = Trait.TRANSCENDENTAL in writer.traits & ~reader.traits
+    return int(Trait.PARTIAL in writer.traits or Trait.READ_LANE in reader.traits or from_transcendental)
+
+
+@dataclass
+class Hazards:
+    """Follows one path through the code. Each table maps a register to an instruction and the clock just after it."""
+
+    _clock: int = 0
+    _written: dict[int, tuple[Usage, int]] = field(default_factory=dict)
+    _held: dict[int, tuple[Usage, int]] = field(default_factory=dict)
+
+    def issue(self, usage: Usage) -> None:
+        for register in usage.reads:
+            if (last := self._written.get(register)) and self._clock - last[1] < max(last[0].latency, 2):
+                self._require(_before_read(last[0], usage, register), last, register, "written", "read")
+        if usage.unit != "mfma":
+            for register in usage.writes:
+                if last := self._written.pop(register, None):
+                    self._require(last[0].latency, last, register, "written", "overwritten")
+                if last := self._held.pop(register, None):
+                    self._require(last[0].addend_held, last, register, "read by an MFMA", "overwritten")
+        self._clock += usage.wait_states
+        if usage.unit in ("valu", "mfma"):
+            now = usage, self._clock
+            self._written.update((register, now) for register in usage.writes if register >= V0)
+            self._held.update(dict.fromkeys(usage.addend, now))
+
+    def _require(self, needed: int, last: tuple[Usage, int], register: int, first: str, second: str) -> None:
+        if (found := self._clock - last[1]) < needed:
+            problem = (
+                f"{register_name(register)} is {first}, then {second} after {found} wait states; it needs {needed}"
+            )
+            raise HazardError(problem, earlier=last[0].instruction)
+
+    def copy(self) -> "Hazards":
+        return Hazards(self._clock, dict(self._written), dict(self._held))

@@ -1,0 +1,23 @@
+"""The instruction set: one table for each unit, from opcode to a function that builds the instruction's step."""
+
+from ..assembly import Instruction
+from ..errors import UnsupportedError
+from . import control, convert, lanes, local_memory, matrix, packed, scalar, vector, vector_memory
+from .operation import Builder, Operation, Step
+
+__all__ = ["OPCODES", "Operation", "Step", "decode"]
+
+OPCODES: dict[str, Builder] = {
+    opcode: builder
+    for unit in (control, convert, lanes, local_memory, matrix, packed, scalar, vector, vector_memory)
+    for opcode, builder in unit.OPCODES.items()
+}
+
+
+def decode(instruction: Instruction, labels: dict[str, int]) -> tuple[Operation, Step]:
+    op = Operation(instruction, labels)
+    if op.opcode not in OPCODES:
+        raise UnsupportedError(f"unknown opcode {op.opcode}")
+    step = OPCODES[op.opcode](op)
+    op.refuse_leftovers()
+    return op, step

@@ -1,0 +1,103 @@
+"""Where each lane of a buffer, global or scratch instruction points."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import OutOfBoundsError, UnsupportedError
+from ..memory import gather, scatter
+from ..registers import LANE, Array, all_lanes
+from ..waves import Waves
+from .operation import Operation
+
+
+@dataclass(frozen=True)
+class Pointers:
+    """Addresses in global memory. Lanes outside `enabled` read zero and write nothing."""
+
+    waves: Waves
+    addresses: Array
+    enabled: Array | None
+
+    def read(self, size: int) -> Array:
+        if self.enabled is None:
+            return self.waves.memory.read(self.addresses.ravel(), size).reshape(*self.addresses.shape, size)
+        addresses, enabled = np.broadcast_arrays(self.addresses, self.enabled)
+        data = np.zeros((*addresses.shape, size), np.uint8)
+        data[enabled] = self.waves.memory.read(addresses[enabled], size)
+        return data
+
+    def write(self, data: Array) -> None:
+        chosen = self.chosen()
+        self.waves.memory.write(self.spread(self.addresses)[chosen], self.spread(data)[chosen])
+
+    def chosen(self) -> Array:
+        return np.broadcast_to(True if self.enabled is None else self.enabled, self.waves.shape)
+
+    def spread(self, value: Array) -> Array:
+        return np.broadcast_to(value, self.waves.shape + value.shape[3:])
+
+
+class _ScratchPointers(Pointers):
+    """Offsets into each lane's private memory, where spilled registers go."""
+
+    def read(self, size: int) -> Array:
+        return gather(self.waves.scratch.ravel(), self._flat(size), size)
+
+    def write(self, data: Array) -> None:
+        chosen = self.chosen()
+        scatter(self.waves.scratch.ravel(), self._flat(data.shape[-1])[chosen], self.spread(data)[chosen])
+
+    def _flat(self, size: int) -> Array:
+        waves, offsets = self.waves, np.where(self.chosen(), self.addresses, 0)
+        if offsets.min() < 0 or offsets.max() + size > waves.scratch.shape[-1]:
+            raise OutOfBoundsError(f"scratch access outside the {waves.scratch.shape[-1]} bytes that a lane has")
+        per_group, per_wave, per_lane, _ = waves.scratch.strides
+        return waves.groups[:, None, None] * per_group + waves.waves[:, None] * per_wave + LANE * per_lane + offsets
+
+
+# Given the size of the access, pointers to each of its equal pieces. There is one piece unless a buffer ends inside it.
+Addressing = Callable[[Waves, int], list[Pointers]]
+
+
+def buffer(op: Operation, index: int, immediate: int) -> Addressing:
+    """A raw buffer drops accesses past its stated size. That is no fault: it is how Triton masks lanes."""
+    per_lane = op.source(index) if op.flag("offen") else None
+    op.operand(index)
+    descriptor, scalar_offset = op.words(index + 1), op.source(index + 2)
+
+    def locate(waves: Waves, size: int) -> list[Pointers]:
+        low, high, limit, flags = descriptor(waves)
+        if (high >> 31 | flags >> 23 & 1).any():
+            raise UnsupportedError("swizzled buffers are not modelled")
+        base = ((high & 0xFFFF).astype(np.int64) << 32 | low) + scalar_offset(waves)
+        offsets = all_lanes((per_lane(waves) if per_lane else np.zeros_like(LANE)) + immediate).astype(np.int64)
+
+        def piece(start: int, length: int) -> Pointers:
+            enabled = offsets + (start + length) <= limit
+            enabled = enabled if waves.active is None else enabled & waves.active
+            return Pointers(waves, base + start + offsets, None if enabled.all() else enabled)
+
+        if size > 4 and ((offsets < limit) & (offsets + size > limit)).any():
+            return [piece(start, 4) for start in range(0, size, 4)]
+        return [piece(0, size)]
+
+    return locate
+
+
+def global_(op: Operation, index: int, scalar_index: int, immediate: int) -> Addressing:
+    base = op.source(scalar_index, "i64") if op.operand(scalar_index).registers else None
+    per_lane = op.source(index, "u32" if base else "i64")
+
+    def locate(waves: Waves, size: int) -> list[Pointers]:
+        addresses = per_lane(waves) + (base(waves) + immediate if base else immediate)
+        return [Pointers(waves, all_lanes(addresses), waves.active)]
+
+    return locate
+
+
+def scratch(op: Operation, index: int, scalar_index: int, immediate: int) -> Addressing:
+    terms = [op.source(each, "i32") for each in (index, scalar_index) if op.operand(each).registers]
+    start = np.full((1, 1, 1), immediate, np.int64)
+    return lambda waves, size: [_ScratchPointers(waves, sum((read(waves) for read in terms), start), waves.active)]

@@ -1,0 +1,87 @@
+"""Branches, waits and barriers."""
+
+from collections.abc import Callable
+
+from ..errors import UnsupportedError
+from ..registers import Array
+from ..waves import State, Waves
+from .operation import Builder, Operation, Step
+
+
+def _branch(register: str = "", kind: str = "", test: Callable[[Array], Array] | None = None) -> Builder:
+    def build(op: Operation) -> Step:
+        if (target := op.target) is None:
+            raise UnsupportedError(f"{op.opcode} needs a label")
+        if test:
+            read = op.source(op.implicit(register), kind)
+            op.condition = lambda waves: test(read(waves))
+
+        def step(waves: Waves) -> None:
+            if op.condition is None or op.condition(waves).all():
+                waves.pc = target
+
+        return step
+
+    return build
+
+
+def _immediate(op: Operation) -> int:
+    return int(op.operand(0).constant or 0)
+
+
+def _waitcnt(op: Operation) -> Step:
+    if op.operands:
+        bits = _immediate(op)
+        vmcnt, lgkmcnt = bits & 15 | bits >> 10 & 48, bits >> 8 & 15
+    else:
+        vmcnt, lgkmcnt = op.number("vmcnt", 63), op.number("lgkmcnt", 15)
+        op.number("expcnt")
+
+    def step(waves: Waves) -> None:
+        # A field of all ones means no wait.
+        if vmcnt < 63:
+            waves.counters.wait("vmem", vmcnt)
+        if lgkmcnt < 15:
+            waves.counters.wait("lds", lgkmcnt)
+            waves.counters.wait("smem", lgkmcnt)
+
+    return step
+
+
+def _nop(op: Operation) -> Step:
+    op.wait_states = _immediate(op) % 16 + 1
+    return lambda waves: None
+
+
+def _hint(op: Operation) -> Step:
+    """Changes only timing."""
+    if op.operands:
+        _immediate(op)
+    return lambda waves: None
+
+
+def _barrier(waves: Waves) -> None:
+    waves.barriers += 1
+    waves.state = State.AT_BARRIER
+
+
+def _end(waves: Waves) -> None:
+    waves.state = State.ENDED
+
+
+OPCODES: dict[str, Builder] = {
+    "s_branch": _branch(),
+    "s_cbranch_scc0": _branch("scc", "u32", lambda x: x == 0),
+    "s_cbranch_scc1": _branch("scc", "u32", lambda x: x != 0),
+    "s_cbranch_vccz": _branch("vcc", "u64", lambda x: x == 0),
+    "s_cbranch_vccnz": _branch("vcc", "u64", lambda x: x != 0),
+    "s_cbranch_execz": _branch("exec", "u64", lambda x: x == 0),
+    "s_cbranch_execnz": _branch("exec", "u64", lambda x: x != 0),
+    "s_waitcnt": _waitcnt,
+    "s_nop": _nop,
+    "v_nop": _hint,
+    "s_setprio": _hint,
+    "s_sleep": _hint,
+    "s_barrier": lambda op: _barrier,
+    "s_endpgm": lambda op: _end,
+}

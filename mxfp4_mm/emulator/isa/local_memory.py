@@ -1,0 +1,85 @@
+"""Reads and writes of the LDS."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..lds import Access
+from ..registers import Array, all_lanes
+from ..waves import Waves
+from .operation import Builder, Operation, Step
+from .transfer import Form, forms
+
+
+def _access(op: Operation, waves: Waves, addresses: Array, size: int, written: Array | None = None) -> Access:
+    offsets = waves.lds.offsets(all_lanes(addresses), waves.active, size)
+    unwaited = tuple(waves.counters.lds_accesses("vmem"))
+    return Access(op.instruction, waves.groups, waves.waves, offsets, size, written, unwaited)
+
+
+def _offsets(op: Operation, stride: int) -> list[int]:
+    """The forms that move two values count their offsets in units of `stride` bytes."""
+    return [op.number(f"offset{i}") * stride for i in (0, 1)] if stride else [op.number("offset")]
+
+
+def _read(form: Form, stride: int = 0, rearrange: Callable[[Waves, Array], Array] = lambda _, data: data) -> Builder:
+    def build(op: Operation) -> Step:
+        op.unit = "lds"
+        registers, address, offsets = op.destination(0), op.source(1), _offsets(op, stride)
+
+        def step(waves: Waves) -> None:
+            accesses = [_access(op, waves, address(waves) + offset, form.size) for offset in offsets]
+            words = [word for access in accesses for word in form.words(rearrange(waves, waves.lds.read(access)))]
+            waves.write(registers.start, words)
+            waves.counters.issue(op.instruction, "lds", registers, accesses)
+
+        return step
+
+    return build
+
+
+def _write(form: Form, stride: int = 0) -> Builder:
+    def build(op: Operation) -> Step:
+        op.unit = "lds"
+        address = op.source(0)
+        parts = [(offset, op.words(index)) for index, offset in enumerate(_offsets(op, stride), 1)]
+
+        def step(waves: Waves) -> None:
+            base = address(waves)
+            accesses = [_access(op, waves, base + at, form.size, form.bytes(words(waves))) for at, words in parts]
+            for access in accesses:
+                waves.lds.write(access)
+            waves.counters.issue(op.instruction, "lds", accesses=accesses)
+
+        return step
+
+    return build
+
+
+def _transposing_read(bits: int) -> Builder:
+    """In each 16 lanes, with n elements a lane, element j of lane l is element l % n of lane 16 / n * j + l // n."""
+    n = 64 // bits
+
+    def transpose(waves: Waves, data: Array) -> Array:
+        if waves.active is not None and not waves.active.all():
+            raise UnsupportedError("a transposing LDS read needs every lane switched on")
+        elements = np.stack([data & 15, data >> 4], axis=-1) if bits == 4 else data.view(f"u{bits // 8}")
+        moved = elements.reshape(*data.shape[:2], 4, n, 16).swapaxes(-1, -2).reshape(*data.shape[:3], n)
+        return moved[..., 0::2] | moved[..., 1::2] << 4 if bits == 4 else np.ascontiguousarray(moved).view(np.uint8)
+
+    return _read(Form(8), rearrange=transpose)
+
+
+_WORDS = {"b32": 4, "b64": 8, "b96": 12, "b128": 16}
+_READS = forms({"u8": 1, "i8": 1, "u16": 2, "i16": 2} | _WORDS, signed=("i8", "i16"))
+
+OPCODES: dict[str, Builder] = {
+    **{f"ds_read_{name}": _read(form) for name, form in _READS.items()},
+    **{f"ds_write_{name}": _write(form) for name, form in forms({"b8": 1, "b16": 2} | _WORDS).items()},
+    **{f"ds_read_b64_tr_b{bits}": _transposing_read(bits) for bits in (4, 8, 16)},
+}
+for size in (4, 8):
+    for suffix, stride in {"2": size, "2st64": 64 * size}.items():
+        OPCODES[f"ds_read{suffix}_b{8 * size}"] = _read(Form(size), stride)
+        OPCODES[f"ds_write{suffix}_b{8 * size}"] = _write(Form(size), stride)

@@ -1,0 +1,138 @@
+"""Launches a kernel as the hardware's dispatcher does, and counts what it executes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .assembly import parse
+from .errors import UnsupportedError
+from .lds import Lds
+from .memory import GlobalMemory
+from .registers import EXEC, LANE, LANES, POISON, V0, Array, uniform
+from .scheduler import Program
+from .waves import Waves
+
+Grid = tuple[int, int, int]
+Argument = tuple[str, torch.Tensor | bytes]
+
+WAVES_PER_BATCH = 512  # Enough to hide the cost of a NumPy call, few enough for a register to stay in cache.
+
+_MODES = {
+    "float_round_mode_32": 0,
+    "float_round_mode_16_64": 0,
+    "float_denorm_mode_32": 3,
+    "float_denorm_mode_16_64": 3,
+    "fp16_overflow": 0,
+    "user_sgpr_private_segment_size": 0,
+    "system_sgpr_workgroup_info": 0,
+}
+
+
+@dataclass(frozen=True)
+class LaunchReport:
+    """Counts for one launch. The `_per_wave` fields and `round_trips` are the largest over all waves."""
+
+    name: str
+    workgroups: int
+    waves: int
+    vgprs: int
+    lds_bytes: int
+    spills: int
+    code_bytes: int
+    instructions_per_wave: int
+    instructions: int
+    barriers_per_wave: int
+    round_trips: int
+    asm: str
+
+
+class Kernel:
+    def __init__(self, name: str, asm: str, waves_per_group: int, lds_bytes: int, code_bytes: int):
+        self.name, self.asm, self.waves_per_group, self.code_bytes = name, asm, waves_per_group, code_bytes
+        self.assembly = parse(asm)
+        self.settings = self.assembly.settings
+        self.lds_bytes = lds_bytes + self.settings["group_segment_fixed_size"]
+        self.spills = self.settings["vgpr_spill_count"] + self.settings["sgpr_spill_count"]
+        self._program = Program(self.assembly)
+        for mode, modelled in _MODES.items():
+            if self.settings.get(mode, modelled) != modelled:
+                raise UnsupportedError(f"{name} sets {mode} to {self.settings[mode]}; only {modelled} is modelled")
+
+    def launch(self, grid: Grid, arguments: Sequence[Argument]) -> LaunchReport:
+        longest = total = barriers = round_trips = 0
+        with np.errstate(all="ignore"):
+            for batch in self._batches(grid, arguments):
+                for path in self._program.run(batch):
+                    longest = max(longest, path.executed)
+                    total += path.executed * len(path.groups) * len(path.waves)
+                    barriers = max(barriers, path.barriers)
+                    round_trips = max(round_trips, path.counters.round_trips)
+        return LaunchReport(
+            name=self.name,
+            workgroups=math.prod(grid),
+            waves=math.prod(grid) * self.waves_per_group,
+            vgprs=self.settings["vgpr_count"],
+            lds_bytes=self.lds_bytes,
+            spills=self.spills,
+            code_bytes=self.code_bytes,
+            instructions_per_wave=longest,
+            instructions=total,
+            barriers_per_wave=barriers,
+            round_trips=round_trips,
+            asm=self.asm,
+        )
+
+    def _batches(self, grid: Grid, arguments: Sequence[Argument]) -> Iterator[Waves]:
+        memory = GlobalMemory()
+        kernarg = self._kernarg(grid, arguments, memory)
+        user_sgprs = self._user_sgprs(memory.map("kernel arguments", torch.from_numpy(kernarg)), kernarg)
+        waves = np.arange(self.waves_per_group)
+        step = WAVES_PER_BATCH // self.waves_per_group
+        for first in range(0, math.prod(grid), step):
+            ids = np.unravel_index(np.arange(first, min(first + step, math.prod(grid))), grid, order="F")
+            count = len(ids[0])
+            private = (count, len(waves), LANES, self.settings["private_segment_fixed_size"])
+            scratch = np.full(private, POISON, np.uint8)
+            batch = Waves(np.arange(count), waves, memory, Lds(count, self.lds_bytes), scratch, self.assembly.entry)
+            group_ids = [
+                (index if np.ptp(index) else index[:1]).astype(np.uint32).reshape(-1, 1, 1)
+                for axis, index in zip("xyz", ids, strict=True)
+                if self.settings[f"system_sgpr_workgroup_id_{axis}"]
+            ]
+            batch.write(0, user_sgprs + group_ids)
+            batch.write(EXEC, [uniform(-1)] * 2)
+            batch.write(V0, [waves.astype(np.uint32).reshape(1, -1, 1) * LANES + LANE])
+            yield batch
+
+    def _kernarg(self, grid: Grid, arguments: Sequence[Argument], memory: GlobalMemory) -> Array:
+        """The arguments in order. Slots left over, such as Triton's pointers to scratch memory, hold zero."""
+        hidden = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": self.lds_bytes}
+        for axis, groups, threads in zip("xyz", grid, (self.waves_per_group * LANES, 1, 1), strict=True):
+            hidden |= {f"hidden_block_count_{axis}": groups, f"hidden_group_size_{axis}": threads}
+        # The compiler may widen a scalar load past the last argument, up to the segment's 64-byte granule.
+        kernarg = np.zeros(self.settings["kernarg_size"] // 64 * 64 + 64, np.uint8)
+        for index, slot in enumerate(self.assembly.slots):
+            if index < len(arguments):
+                name, value = arguments[index]
+                data = value if isinstance(value, bytes) else memory.map(name, value).to_bytes(8, "little")
+            else:
+                data = hidden.get(slot.kind, 0).to_bytes(slot.size, "little")
+            kernarg[slot.offset : slot.offset + slot.size] = np.frombuffer(data, np.uint8)
+        return kernarg
+
+    def _user_sgprs(self, address: int, kernarg: Array) -> list[Array]:
+        words: list[int] = []
+        for name, value in {
+            "dispatch_ptr": 0,
+            "queue_ptr": 0,
+            "kernarg_segment_ptr": address,
+            "dispatch_id": 0,
+        }.items():
+            if self.settings.get(f"user_sgpr_{name}"):
+                words += [value, value >> 32]
+        preloaded = kernarg.view(np.uint32)[self.settings.get("user_sgpr_kernarg_preload_offset", 0) :]
+        words += preloaded[: self.settings.get("user_sgpr_kernarg_preload_length", 0)].tolist()
+        return [uniform(word) for word in words]

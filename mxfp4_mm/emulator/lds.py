@@ -1,0 +1,68 @@
+"""The local data share of a batch of workgroups, and a log of the accesses since the last barrier."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .assembly import Instruction
+from .errors import OutOfBoundsError
+from .memory import gather, scatter
+from .registers import POISON, Array, select
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """One instruction's access. `offsets` is [workgroup, wave, lane], and -1 in a lane that is switched off."""
+
+    instruction: Instruction
+    groups: Array
+    waves: Array
+    offsets: Array
+    size: int
+    written: Array | None = None
+    unwaited: tuple["Access", ...] = ()  # The same waves' loads into LDS that were still in flight.
+
+    def part(self, axis: int, chosen: Array) -> "Access":
+        return replace(
+            self,
+            groups=self.groups[chosen] if axis == 0 else self.groups,
+            waves=self.waves[chosen] if axis == 1 else self.waves,
+            offsets=select(self.offsets, axis, chosen),
+            written=None if self.written is None else select(self.written, axis, chosen),
+        )
+
+
+class Lds:
+    def __init__(self, groups: int, size: int):
+        self.size = size
+        self.data = np.full((groups, size), POISON, np.uint8)
+        self.log: list[Access] = []
+
+    def offsets(self, addresses: Array, active: Array | None, size: int) -> Array:
+        """Checks the active lanes' addresses, and puts them in the form that an `Access` holds."""
+        offsets = addresses.astype(np.int64)
+        if active is not None:
+            offsets = np.where(active, offsets, -1)
+        if (last := offsets.max()) >= 0 and last + size > self.size:
+            raise OutOfBoundsError(f"{size}-byte LDS access at byte {last}, but {self.size} bytes are allocated")
+        return offsets[:1] if (offsets == offsets[:1]).all() else offsets
+
+    def read(self, access: Access) -> Array:
+        self.log.append(access)
+        if access.offsets.max() < 0:
+            return np.full((1, 1, 1, access.size), POISON, np.uint8)
+        return gather(self.data.ravel(), self._flat(access), access.size)
+
+    def write(self, access: Access) -> None:
+        assert access.written is not None
+        self.log.append(access)
+        flat, data = self._flat(access), access.written
+        shape = np.broadcast_shapes(flat.shape, data.shape[:3])
+        flat, data = np.broadcast_to(flat, shape), np.broadcast_to(data, (*shape, access.size))
+        if access.offsets.min() < 0:
+            active = np.broadcast_to(access.offsets >= 0, shape)
+            flat, data = flat[active], data[active]
+        scatter(self.data.ravel(), flat, data)
+
+    def _flat(self, access: Access) -> Array:
+        return access.groups[:, None, None] * self.size + np.maximum(access.offsets, 0)

@@ -1,0 +1,88 @@
+"""Finds LDS accesses whose outcome depends on timing, among those made between two barriers."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from .errors import LdsRaceError, MissingWaitError
+from .lds import Access, Lds
+from .registers import LANES, Array
+
+
+def check_races(lds: Lds) -> None:
+    if any(access.written is not None for access in lds.log):
+        for groups in _alike(lds):
+            _check(lds, groups)
+
+
+def _alike(lds: Lds) -> Iterable[Array]:
+    """Sorts workgroups into classes that touched the same bytes in the same order. Most launches have one."""
+    histories: list[list[tuple[int, bytes]]] = [[] for _ in lds.data]
+    for index, access in enumerate(lds.log):
+        if len(access.offsets) > 1 or len(access.groups) < len(lds.data):
+            for row, group in enumerate(access.groups):
+                histories[group].append((index, access.offsets[row].tobytes() if len(access.offsets) > 1 else b""))
+    classes = defaultdict(list)
+    for group, history in enumerate(histories):
+        classes[tuple(history)].append(group)
+    return map(np.array, classes.values())
+
+
+class _Footprint:
+    """The bytes that an access touches in one workgroup, and the wave that touches each, as a one-hot mask."""
+
+    def __init__(self, access: Access, group: int):
+        row = np.searchsorted(access.groups, group) if len(access.offsets) > 1 else 0
+        offsets = np.broadcast_to(access.offsets[row], (len(access.waves), LANES))
+        self.access = access
+        self.active = offsets >= 0
+        self.bytes = (offsets[self.active][:, None] + np.arange(access.size)).ravel()
+        self.waves = np.repeat(1 << access.waves, self.active.sum(1) * access.size)
+
+    def values(self, groups: Array) -> Array:
+        access = self.access
+        assert access.written is not None
+        written = np.broadcast_to(access.written, (len(access.groups), *self.active.shape, access.size))
+        return written[np.searchsorted(access.groups, groups)][:, self.active].reshape(len(groups), -1)
+
+
+def _check(lds: Lds, groups: Array) -> None:
+    footprints = [_Footprint(access, groups[0]) for access in lds.log if groups[0] in access.groups]
+    writes = [each for each in footprints if each.access.written is not None]
+    writers = np.zeros(lds.size, np.int64)
+    for write in writes:
+        np.bitwise_or.at(writers, write.bytes, write.waves)
+
+    # Waves that hold copies of a tensor all store it. That is harmless so long as the copies agree.
+    for write in writes:
+        if (shared := writers[write.bytes] != write.waves).any():
+            differs = (write.values(groups) != lds.data[groups][:, write.bytes]).any(0)
+            if (racing := shared & differs).any():
+                raise _race(write, racing, writes)
+
+    written_so_far = np.zeros(lds.size, np.int64)
+    for each in footprints:
+        for load in each.access.unwaited:
+            if (early := np.isin(each.bytes, _Footprint(load, groups[0]).bytes)).any():
+                problem = f"LDS byte {each.bytes[early][0]} is used before an s_waitcnt vmcnt covers the load into it"
+                raise MissingWaitError(problem, each.access.instruction, load.instruction)
+        if each.access.written is not None:
+            np.bitwise_or.at(written_so_far, each.bytes, each.waves)
+        elif (foreign := writers[each.bytes] & ~each.waves != 0).any():
+            if (racing := foreign & (written_so_far[each.bytes] & each.waves == 0)).any():
+                raise _race(each, racing, writes)
+
+
+def _race(one: _Footprint, racing: Array, writes: list[_Footprint]) -> LdsRaceError:
+    byte, wave = one.bytes[racing][0], one.waves[racing][0]
+    rivals = ((write, write.waves[(write.bytes == byte) & (write.waves != wave)]) for write in writes)
+    other, others = next(rival for rival in rivals if rival[1].size)
+    verb = "reads" if one.access.written is None else "writes"
+    earlier, later = sorted((one.access.instruction, other.access.instruction), key=lambda each: each.asm_line)
+    return LdsRaceError(
+        f"wave {int(wave).bit_length() - 1} {verb} LDS byte {byte} and wave {int(others[0]).bit_length() - 1} writes "
+        "it, with no s_waitcnt and s_barrier between the two",
+        later,
+        earlier,
+    )

@@ -1,0 +1,68 @@
+"""The state of waves that have all taken the same path through the code."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+import numpy as np
+
+from .counters import Counters
+from .hazards import Hazards
+from .lds import Lds
+from .memory import GlobalMemory
+from .registers import EXEC, LANES, POISON, REGISTERS, V0, Array, select, uniform, unpack_mask
+
+
+class State(Enum):
+    RUNNING = auto()
+    AT_BARRIER = auto()
+    ENDED = auto()
+
+
+@dataclass(eq=False)
+class Waves:
+    """The same `waves` of each of `groups`, in lock step. A branch on which they disagree splits them for good."""
+
+    groups: Array
+    waves: Array
+    memory: GlobalMemory
+    lds: Lds
+    scratch: Array  # [workgroup, wave, lane, byte] for the whole batch
+    pc: int
+    registers: list[Array] = field(default_factory=lambda: [uniform(POISON * 0x01010101)] * REGISTERS)
+    active: Array | None = None  # EXEC as booleans, or None when every lane is on.
+    state: State = State.RUNNING
+    executed: int = 0
+    barriers: int = 0
+    counters: Counters = field(default_factory=Counters)
+    hazards: Hazards = field(default_factory=Hazards)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.groups), len(self.waves), LANES
+
+    def write(self, first: int, words: list[Array]) -> None:
+        """Writes consecutive registers. Vector registers keep their value in lanes that are switched off."""
+        for register, word in enumerate(words, first):
+            masked = self.active is not None and register >= V0
+            self.registers[register] = np.where(self.active, word, self.registers[register]) if masked else word
+        if first in (EXEC, EXEC + 1):
+            active = unpack_mask(*self.registers[EXEC : EXEC + 2])
+            self.active = None if active.all() else active[:1] if (active == active[:1]).all() else active
+
+    def split(self, taken: Array) -> list["Waves"]:
+        """Two parts that are nearer to agreeing on `taken`: by workgroup if those differ, else by wave."""
+        taken = taken[:, :, 0]
+        like_first = (taken == taken[0]).all(1)
+        axis, chosen = (1, taken[0]) if like_first.all() else (0, like_first)
+        return [self._part(axis, chosen), self._part(axis, ~chosen)]
+
+    def _part(self, axis: int, chosen: Array) -> "Waves":
+        return replace(
+            self,
+            groups=self.groups[chosen] if axis == 0 else self.groups,
+            waves=self.waves[chosen] if axis == 1 else self.waves,
+            registers=[select(value, axis, chosen) for value in self.registers],
+            active=None if self.active is None else select(self.active, axis, chosen),
+            counters=self.counters.part(axis, chosen),
+            hazards=self.hazards.copy(),
+        )
