@@ -1,0 +1,133 @@
+"""What the tiled GEMMs share: their options, which tile a workgroup takes, and how it reads A and writes C."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from mxfp4_mm.kernels.reduce import reduce_launch
+from mxfp4_mm.schedule import Launch, Plan, Problem, Schedule
+
+
+@triton.jit
+def tile_origin(
+    m: tl.tensor,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    XCDS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and column of this workgroup's tile."""
+    ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    down = (m.to(tl.uint32) + BLOCK_M - 1) // BLOCK_M
+    tile = tl.program_id(0).to(tl.uint32)  # Unsigned division is shorter.
+    if XCDS > 1:  # Workgroups go to the XCDs in turn. This gives each XCD, and so each L2, a run of tiles.
+        xcd, tiles = tile % XCDS, down * ACROSS
+        tile = xcd * (tiles // XCDS) + tl.minimum(xcd, tiles % XCDS) + tile // XCDS
+    if GROUP_M > 1:
+        top, place = tile // (GROUP_M * ACROSS) * GROUP_M, tile % (GROUP_M * ACROSS)
+        height = tl.minimum(down - top, GROUP_M)
+        row, column = top + place % height, place // height
+    else:
+        row, column = tile // ACROSS, tile % ACROSS
+    return row.to(tl.int32) * BLOCK_M, column.to(tl.int32) * BLOCK_N
+
+
+@triton.jit
+def store_tile(
+    out: tl.tensor,
+    bias: tl.tensor,
+    acc: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> None:
+    """Write a tile of the result or, if `out` is float32, of this split's partial sum."""
+    if out.dtype.element_ty == tl.float32:
+        out += tl.program_id(1) * m * N
+    elif bias is not None:
+        acc += tl.load(bias + tl.minimum(columns, N - 1)).to(tl.float32)[None, :]
+    inside = (rows < m)[:, None]
+    if N % acc.shape[1] != 0:
+        inside &= (columns < N)[None, :]
+    tl.store(out + (rows[:, None] * N + columns[None, :]), acc.to(out.dtype.element_ty), inside, cache_modifier=CACHE)
+
+
+@dataclass(frozen=True)
+class TiledPlan(Plan):
+    """A workgroup of `warps` computes block_m x block_n of the result, in steps of block_k."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int = 4
+    split_k: int = 1  # At most this many workgroups share a tile's K, and a second launch sums their parts.
+    group_m: int = 1  # Tiles are ordered down this many rows of tiles before moving right.
+
+    def __post_init__(self) -> None:
+        self.require("block_m", (4, 8, 16, 32, 64, 128, 256))
+        self.require("block_n", (16, 32, 64, 128, 256))  # The scales are padded to 256 rows, and no further.
+        self.require("block_k", (128, 256, 512, 1024, 2048))
+        self.require("warps", (1, 2, 4, 8, 16))
+        self.require("split_k", range(1, 65))
+        self.require("group_m", range(1, 65))
+
+    def require(self, name: str, allowed: Container[int | str]) -> None:
+        value = getattr(self, name)
+        if isinstance(value, float) or value not in allowed:
+            raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
+
+    def steps(self, k: int) -> int:
+        """How many steps of block_k a workgroup takes."""
+        return int(triton.cdiv(triton.cdiv(k, self.block_k), self.split_k))
+
+    def schedule(self, kernel: Any, problem: Problem, inputs: tuple[str, ...], **options: Any) -> Schedule:
+        """Launch `kernel(out, bias, *inputs, ...)` over the tiles, and the reduce kernel if K is split."""
+        m, n, k = problem[:3]
+        splits = triton.cdiv(k, self.steps(k) * self.block_k)
+        grid = (triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n), splits)
+        arguments = {
+            "m": m,
+            "row_stride": problem.a_strides[0],
+            "column_stride": problem.a_strides[1],
+            "N": n,
+            "K": k,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k,
+            "STEPS": self.steps(k),
+            "GROUP_M": self.group_m,
+            "num_warps": self.warps,
+        } | options
+        if splits == 1:
+            return Schedule((Launch(kernel, grid, ("out", "bias", *inputs), arguments),))
+        launches = Launch(kernel, grid, ("partials", "bias", *inputs), arguments), reduce_launch(problem, splits)
+        return Schedule(launches, {"partials": ((splits, m, n), torch.float32)})
+
+
+@dataclass(frozen=True)
+class Gfx950Plan(TiledPlan):
+    """A tile with the choices that only gfx950 has."""
+
+    convert: str = "f32"  # "bf16" converts bf16 pairs without widening them. fp16 is always widened.
+    mfma: int = 16  # 16x16x128 or 32x32x64
+    xcds: int = 1  # 8 remaps workgroups over the XCDs.
+    b_cache: str = ""  # ".cg" marks B's loads as not worth keeping in the caches.
+    out_cache: str = ".wt"  # Write-through leaves no dirty lines to flush when the kernel ends.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("convert", ("f32", "bf16"))
+        self.require("mfma", (16, 32) if min(self.block_m, self.block_n) >= 32 else (16,))
+        self.require("xcds", (1, 8))
+        self.require("b_cache", ("", ".cg"))
+        self.require("out_cache", ("", ".wt"))
+
+    def options(self) -> dict[str, Any]:
+        return {"CONVERT": self.convert, "XCDS": self.xcds, "B_CACHE": self.b_cache, "OUT_CACHE": self.out_cache}
