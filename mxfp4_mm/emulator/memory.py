@@ -60,9 +60,8 @@ class GlobalMemory:
                 elif gaps and stride * item % gaps[0][0]:
                     gaps.clear()  # Interleaved dimensions fill each other's gaps.
                 extent += (size - 1) * stride * item
-        buffer = np.frombuffer(
-            (ctypes.c_uint8 * (extent if tensor.numel() else 0)).from_address(tensor.data_ptr()), np.uint8
-        )
+        span = ctypes.c_uint8 * (extent if tensor.numel() else 0)
+        buffer = np.frombuffer(memoryview(span.from_address(tensor.data_ptr())), np.uint8)
         # Starting just under a multiple of 4 GiB exposes address arithmetic that drops a carry.
         address = ((2 * len(self._regions) + 3) << (_WINDOW_BITS - 1)) - 256 + tensor.data_ptr() % 256
         self._regions.append(_Region(name, address, buffer, gaps))

@@ -64,13 +64,15 @@ def _check(lds: Lds, groups: Array) -> None:
     written_so_far = np.zeros(lds.size, np.int64)
     for each in footprints:
         for load in each.access.unwaited:
-            if (early := np.isin(each.bytes, _Footprint(load, groups[0]).bytes)).any():
+            pending = _Footprint(load, groups[0])
+            if (early := np.isin(each.bytes << 16 | each.waves, pending.bytes << 16 | pending.waves)).any():
                 problem = f"LDS byte {each.bytes[early][0]} is used before an s_waitcnt vmcnt covers the load into it"
                 raise MissingWaitError(problem, each.access.instruction, load.instruction)
         if each.access.written is not None:
             np.bitwise_or.at(written_so_far, each.bytes, each.waves)
-        elif (foreign := writers[each.bytes] & ~each.waves != 0).any():
-            if (racing := foreign & (written_so_far[each.bytes] & each.waves == 0)).any():
+        else:
+            racing = (writers[each.bytes] & ~each.waves != 0) & (written_so_far[each.bytes] & each.waves == 0)
+            if racing.any():
                 raise _race(each, racing, writes)
 
 

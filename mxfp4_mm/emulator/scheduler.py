@@ -22,7 +22,8 @@ class Program:
 
     def run(self, batch: Waves) -> list[Waves]:
         """Returns the batch's waves at their end, one `Waves` for each path taken."""
-        ready, ended = deque([batch]), []
+        ready = deque([batch])
+        ended: list[Waves] = []
         while ready:
             waiting: list[Waves] = []
             while ready:
@@ -37,7 +38,7 @@ class Program:
         return ended
 
     def _advance(self, waves: Waves) -> list[Waves]:
-        """Runs up to a barrier, the end or a branch. Taking turns at branches lets a wave that spins on a lock go on."""
+        """Runs up to a barrier, the end, a split or a loop. Taking turns in loops lets a spin lock be released."""
         try:
             while waves.state is State.RUNNING:
                 pc = waves.pc

@@ -43,8 +43,9 @@ class Waves:
     def write(self, first: int, words: list[Array]) -> None:
         """Writes consecutive registers. Vector registers keep their value in lanes that are switched off."""
         for register, word in enumerate(words, first):
-            masked = self.active is not None and register >= V0
-            self.registers[register] = np.where(self.active, word, self.registers[register]) if masked else word
+            if self.active is not None and register >= V0:
+                word = np.where(self.active, word, self.registers[register])
+            self.registers[register] = word
         if first in (EXEC, EXEC + 1):
             active = unpack_mask(*self.registers[EXEC : EXEC + 2])
             self.active = None if active.all() else active[:1] if (active == active[:1]).all() else active

@@ -11,6 +11,9 @@ from ..registers import LANE, Array, all_lanes
 from ..waves import Waves
 from .operation import Operation
 
+# Triton gives every buffer this size and masks a lane with the offset 2^31. An offset far above that is a negative one.
+_NO_LIMIT, _NEGATIVE = 2**31 - 2, 3 * 2**30
+
 
 @dataclass(frozen=True)
 class Pointers:
@@ -73,6 +76,8 @@ def buffer(op: Operation, index: int, immediate: int) -> Addressing:
             raise UnsupportedError("swizzled buffers are not modelled")
         base = ((high & 0xFFFF).astype(np.int64) << 32 | low) + scalar_offset(waves)
         offsets = all_lanes((per_lane(waves) if per_lane else np.zeros_like(LANE)) + immediate).astype(np.int64)
+        if _NO_LIMIT <= limit.min() <= _NEGATIVE <= offsets.max():
+            _refuse_negative(offsets if waves.active is None else offsets * waves.active)
 
         def piece(start: int, length: int) -> Pointers:
             enabled = offsets + (start + length) <= limit
@@ -84,6 +89,11 @@ def buffer(op: Operation, index: int, immediate: int) -> Addressing:
         return [piece(0, size)]
 
     return locate
+
+
+def _refuse_negative(offsets: Array) -> None:
+    if (offset := offsets.max()) >= _NEGATIVE:
+        raise OutOfBoundsError(f"buffer access at byte {offset - 2**32} of its base, which the hardware would drop")
 
 
 def global_(op: Operation, index: int, scalar_index: int, immediate: int) -> Addressing:

@@ -1,6 +1,7 @@
 """Instructions that move data between lanes."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -71,14 +72,22 @@ def _swap_registers(op: Operation) -> Step:
     return step
 
 
-def _crossbar(op: Operation, read: Reader, origin: Reader) -> Step:
+def _to_lanes(value: Array, target: Array) -> Array:
+    """The highest lane wins a target that several name. A lane that none names gets zero."""
+    value, target = np.broadcast_arrays(all_lanes(value), target)
+    result = np.zeros((*value.shape[:2], LANES + 1), np.uint32)
+    np.put_along_axis(result, target, value, 2)
+    return result[..., :LANES]
+
+
+def _crossbar(op: Operation, read: Reader, lanes: Reader, move: Callable[[Array, Array], Array] = _from_lanes) -> Step:
     """These use the LDS's crossbar and its counter, but none of its memory. A lane that is switched off gives zero."""
     op.unit = "lds"
     registers = op.destination(0)
 
     def step(waves: Waves) -> None:
         value = read(waves) if waves.active is None else read(waves) * waves.active
-        waves.write(registers.start, [_from_lanes(value, origin(waves))])
+        waves.write(registers.start, [move(value, lanes(waves))])
         waves.counters.issue(op.instruction, "lds", registers)
 
     return step
@@ -87,6 +96,16 @@ def _crossbar(op: Operation, read: Reader, origin: Reader) -> Step:
 def _bpermute(op: Operation) -> Step:
     address, offset = op.source(1), op.number("offset")
     return _crossbar(op, op.source(2), lambda waves: (address(waves) + offset) // 4 % LANES)
+
+
+def _permute(op: Operation) -> Step:
+    address, offset = op.source(1), op.number("offset")
+
+    def target(waves: Waves) -> Array:
+        lanes = (address(waves) + offset) // 4 % LANES
+        return lanes if waves.active is None else np.where(waves.active, lanes, LANES)
+
+    return _crossbar(op, op.source(2), target, _to_lanes)
 
 
 def _swizzle_origin(pattern: str) -> Array:
@@ -117,6 +136,7 @@ OPCODES: dict[str, Builder] = {
     "v_permlane16_swap_b32": _swap(16),
     "v_permlane32_swap_b32": _swap(32),
     "v_swap_b32": _swap_registers,
+    "ds_permute_b32": _permute,
     "ds_bpermute_b32": _bpermute,
     "ds_swizzle_b32": _swizzle,
 }

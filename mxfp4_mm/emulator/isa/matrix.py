@@ -62,7 +62,7 @@ def _scales(op: Operation, width: int) -> list[Reader]:
 
 def _build(op: Operation, width: int, kinds: tuple[str, str], passes: int, scales: list[Reader]) -> Step:
     op.unit, op.addend = "mfma", op.operand(3).registers
-    op.addend_held, op.latency = passes - 1, passes + (2 if kinds[0] == "f32" else 4)
+    op.addend_held, op.latency = (0, passes + 2) if kinds[0] == "f32" else (passes - 1, passes + 4)
     result = "i32" if kinds[0] == "i8" else "f32"
     a, b = _matrix(op, 1, width, kinds[0]), _matrix(op, 2, width, kinds[1])
     c, registers = op.words(3, result), op.destination(0)
