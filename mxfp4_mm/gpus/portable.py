@@ -10,7 +10,7 @@ from mxfp4_mm.schedule import Plan
 
 def portable_heuristic(m: int, n: int, k: int) -> PortablePlan:
     if m > 32:
-        return PortablePlan(64, 64, 256, quantize_once=True)
+        return PortablePlan(64, 128, 256, warps=8)
     block_m = 16 if m <= 16 else 32
     # Split K until there are workgroups for a hundred or so processors, but leave each two steps to overlap.
     split_k = max(1, min(256 // triton.cdiv(n, 64), k // 512, 8))
@@ -20,8 +20,8 @@ def portable_heuristic(m: int, n: int, k: int) -> PortablePlan:
 def portable_candidates(m: int, n: int, k: int) -> list[Plan]:
     usual = portable_heuristic(m, n, k)
     return [
-        replace(usual, block_n=block_n, warps=warps, split_k=split_k, quantize_once=once)
+        replace(usual, block_n=block_n, warps=warps, split_k=split_k, stages=stages)
         for block_n, warps in ((32, 4), (64, 4), (128, 8))
         for split_k in sorted({1, usual.split_k})
-        for once in (False, True)
+        for stages in (1, 2)
     ]

@@ -3,9 +3,6 @@
 import triton
 import triton.language as tl
 
-# How a plan turns floats into FP4 codes: gfx950's convert from float32, its convert from bf16 pairs, or arithmetic.
-CONVERTS = ("f32", "bf16", "software")
-
 
 def convert_asm(source: str, operands: int) -> str:
     """Assembly that fills four words with codes. Its inputs are `operands` values a byte, then the divisors.
@@ -26,14 +23,20 @@ CONVERT_F32_ASM = tl.constexpr(convert_asm("f32", 2))
 CONVERT_BF16_ASM = tl.constexpr(convert_asm("bf16", 1))
 
 
+@triton.constexpr_function
+def narrow_shape(shape: list[int], factor: int) -> list[int]:
+    return [*shape[:-1], shape[-1] // factor]
+
+
 @triton.jit
 def max_with_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def scale_exponents(amax: tl.tensor) -> tl.tensor:
-    """E8M0 scales from the float32 bits of each group's amax. Inf and NaN give 255, which makes the product NaN."""
+def scale_exponents(groups: tl.tensor) -> tl.tensor:
+    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
+    amax = tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
     exponent = tl.maximum((amax + 0x200000) >> 23, 2) - 2
     return tl.where(amax >= 0x7F800000, 255, exponent)
 
@@ -54,61 +57,36 @@ def split_fours(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 
 
 @triton.jit
-def word_bytes(words: tl.tensor) -> tl.tensor:
-    """The bytes of 32-bit words, lowest first, along two new dimensions of size 2."""
-    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
-    return tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
-
-
-@triton.jit
-def hardware_codes(x: tl.tensor, exponents: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The uint8 codes [..., k / 2] and scales [..., k / 32] of a tile [..., k], by gfx950's convert."""
+    x = tile.reshape(tile.numel // 32, 32)
+    exponents = scale_exponents(x)
     # Splitting the divisors as x is split gives them the same layout.
-    divisors, _ = split_pairs(tl.broadcast(exponents << 23, x)[0])
-    divisors = split_fours(divisors)[0]
-    if PAIRS:
+    divisors = split_fours(split_pairs(tl.broadcast(exponents[:, None] << 23, x)[0])[0])[0]
+    if CONVERT == "bf16" and x.dtype == tl.bfloat16:
         low, high = split_pairs(x.to(tl.uint16, bitcast=True).to(tl.uint32))
         p0, p1, p2, p3 = split_fours(low | (high << 16))
-        words = tl.inline_asm_elementwise(
-            CONVERT_BF16_ASM, "=&v," * 4 + "v," * 19 + "v", [p0, p1, p2, p3, divisors], tl.uint32, True, 4
-        )
+        inputs = [p0, p1, p2, p3, divisors]
+        words = tl.inline_asm_elementwise(CONVERT_BF16_ASM, "=&v," * 4 + "v," * 19 + "v", inputs, tl.uint32, True, 4)
     else:
         low, high = split_pairs(x.to(tl.float32))
         l0, l1, l2, l3 = split_fours(low)
         h0, h1, h2, h3 = split_fours(high)
-        words = tl.inline_asm_elementwise(
-            CONVERT_F32_ASM,
-            "=&v," * 4 + "v," * 35 + "v",
-            [l0, h0, l1, h1, l2, h2, l3, h3, divisors],
-            tl.uint32,
-            True,
-            4,
-        )
-    return word_bytes(words)
+        inputs = [l0, h0, l1, h1, l2, h2, l3, h3, divisors]
+        words = tl.inline_asm_elementwise(CONVERT_F32_ASM, "=&v," * 4 + "v," * 35 + "v", inputs, tl.uint32, True, 4)
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    codes = tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
+    return codes.reshape(narrow_shape(tile.shape, 2)), exponents.to(tl.uint8).reshape(narrow_shape(tile.shape, 32))
 
 
 @triton.jit
-def software_codes(x: tl.tensor, exponents: tl.tensor) -> tl.tensor:
-    x = x.to(tl.float32)
-    scaled = tl.abs(x) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)  # Below 7, by the choice of scale.
+def round_tile(tile: tl.tensor) -> tl.tensor:
+    """The values that a tile has in MXFP4, as bfloat16, which holds them exactly. This needs no FP4 hardware."""
+    x = tile.reshape(tile.numel // 32, 32)
+    exponents = scale_exponents(x)[:, None]
+    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
     binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    # Adding 2^22 times the binade rounds to E2M1's spacing there, ties to even, and leaves the count in the low bits.
-    steps = (scaled + (binade + (22 << 23)).to(tl.float32, bitcast=True)).to(tl.uint32, bitcast=True)
-    sign = (x.to(tl.uint32, bitcast=True) >> 28) & 8
-    low, high = split_pairs((steps + ((binade - 0x3F800000) >> 22)) & 7 | sign)
-    return (low | (high << 4)).to(tl.uint8)
-
-
-@triton.jit
-def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """MXFP4 of [rows, k]: uint8 codes [rows, k / 2] and scales [rows, k / 32]."""
-    ROWS: tl.constexpr = tile.shape[0]
-    GROUPS: tl.constexpr = tile.shape[1] // 32
-    PAIRS: tl.constexpr = CONVERT == "bf16" and tile.dtype == tl.bfloat16
-    x = tile.reshape(ROWS * GROUPS, 32)
-    amax = tl.reduce(tl.abs(x.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
-    exponents = scale_exponents(amax)
-    if CONVERT == "software":
-        codes = software_codes(x, exponents[:, None])
-    else:
-        codes = hardware_codes(x, exponents[:, None], PAIRS)
-    return codes.reshape(ROWS, GROUPS * 16), exponents.to(tl.uint8).reshape(ROWS, GROUPS)
+    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
+    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
+    scales = tl.maximum(exponents << 23, 0x400000).to(tl.float32, bitcast=True)  # 2^-127 is subnormal.
+    return (((scaled + shift) - shift) * scales).to(tl.bfloat16).reshape(tile.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mxfp4_mm.kernels.convert import quantize_tile
+from mxfp4_mm.kernels.convert import quantize_tile, round_tile
 from mxfp4_mm.kernels.quantize_once import quantize_first
 from mxfp4_mm.kernels.tiles import Gfx950Plan, TiledPlan, store_tile, tile_origin
 from mxfp4_mm.schedule import Problem, Schedule
@@ -20,7 +20,7 @@ def load_span(
     WIDTH: tl.constexpr,
     END: tl.constexpr,
     RAGGED: tl.constexpr,
-    CACHE: tl.constexpr = None,
+    CACHE: tl.constexpr,
 ) -> tl.tensor:
     """WIDTH elements from `first` on, in each of the rows that begin at `starts`. Those from END on are zero."""
     index = (first + tl.arange(0, WIDTH))[None, :]
@@ -90,14 +90,17 @@ def dot_scaled_gemm(
     for step in range(STEPS):
         k0 = first + step * BLOCK_K
         if a_scales is None:
-            x = load_span(a + rows * row_stride, k0, column_stride, BLOCK_K, K, RAGGED)
+            x = load_span(a + rows * row_stride, k0, column_stride, BLOCK_K, K, RAGGED, "")
         else:
-            a_codes = load_span(a + rows * (K // 2), k0 // 2, 1, BLOCK_K // 2, K // 2, RAGGED)
-            a_exponents = load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED)
+            a_codes = load_span(a + rows * (K // 2), k0 // 2, 1, BLOCK_K // 2, K // 2, RAGGED, "")
+            a_exponents = load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, "")
         b_codes, b_exponents = load_weight_tile(b, scales, n0, k0, N, K, BLOCK_N, BLOCK_K, RAGGED, B_CACHE)
-        if a_scales is None:
-            a_codes, a_exponents = quantize_tile(x, CONVERT)
-        acc = tl.dot_scaled(a_codes, a_exponents, "e2m1", b_codes, b_exponents, "e2m1", acc)
+        if CONVERT == "software":  # Without FP4 hardware the product is in bf16, so A need never be packed.
+            acc = tl.dot_scaled(round_tile(x), None, "bf16", b_codes, b_exponents, "e2m1", acc)
+        else:
+            if a_scales is None:
+                a_codes, a_exponents = quantize_tile(x, CONVERT)
+            acc = tl.dot_scaled(a_codes, a_exponents, "e2m1", b_codes, b_exponents, "e2m1", acc)
     store_tile(out, bias, acc, m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N), m, N, OUT_CACHE)
 
 
@@ -107,7 +110,6 @@ class PortablePlan(TiledPlan):
 
     kernel = "portable"
     stages: int = 2
-    quantize_once: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,17 +117,10 @@ class PortablePlan(TiledPlan):
         self.require("block_k", (256, 512, 1024))
         self.require("warps", (2, 4, 8, 16))  # With one, Triton falls back to bf16 MFMA on gfx950.
         self.require("stages", range(1, 5))
-        self.require("quantize_once", (False, True))
-
-    def options(self) -> dict[str, Any]:
-        return {"CONVERT": "software", "XCDS": 1, "B_CACHE": "", "OUT_CACHE": ""}
 
     def prepare(self, problem: Problem) -> Schedule:
-        options = self.options() | {"num_stages": self.stages}
-        if not self.quantize_once:
-            return self.schedule(dot_scaled_gemm, problem, ("a", "b", "scales"), a_scales=None, **options)
-        gemm = self.schedule(dot_scaled_gemm, problem, ("a_codes", "b", "scales", "a_scales"), **options)
-        return quantize_first(problem, options["CONVERT"], gemm)
+        inputs = ("a", "b", "scales")
+        return self.schedule(dot_scaled_gemm, problem, inputs, a_scales=None, num_stages=self.stages)
 
 
 @dataclass(frozen=True)
@@ -134,10 +129,19 @@ class DotScaledPlan(Gfx950Plan, PortablePlan):
 
     kernel = "dot_scaled"
     waves_per_eu: int = 0
+    quantize_once: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("waves_per_eu", range(9))
+        self.require("quantize_once", (False, True))
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
+
+    def prepare(self, problem: Problem) -> Schedule:
+        if not self.quantize_once:
+            return super().prepare(problem)
+        inputs = ("a_codes", "b", "scales", "a_scales")
+        gemm = self.schedule(dot_scaled_gemm, problem, inputs, num_stages=self.stages)
+        return quantize_first(problem, self.convert, gemm)

@@ -1,4 +1,4 @@
-"""What the tiled GEMMs share: their options, which tile a workgroup takes, and how it reads A and writes C."""
+"""What the tiled GEMMs share: their options, which tile a workgroup takes, and how it writes that tile."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -73,7 +73,6 @@ class TiledPlan(Plan):
     def __post_init__(self) -> None:
         self.require("block_m", (4, 8, 16, 32, 64, 128, 256))
         self.require("block_n", (16, 32, 64, 128, 256))  # The scales are padded to 256 rows, and no further.
-        self.require("block_k", (128, 256, 512, 1024, 2048))
         self.require("warps", (1, 2, 4, 8, 16))
         self.require("split_k", range(1, 65))
         self.require("group_m", range(1, 65))
@@ -87,7 +86,11 @@ class TiledPlan(Plan):
         """How many steps of block_k a workgroup takes."""
         return int(triton.cdiv(triton.cdiv(k, self.block_k), self.split_k))
 
-    def schedule(self, kernel: Any, problem: Problem, inputs: tuple[str, ...], **options: Any) -> Schedule:
+    def options(self) -> dict[str, Any]:
+        """The kernel's arguments that depend on the kind of GPU. These suit any."""
+        return {"CONVERT": "software", "XCDS": 1, "B_CACHE": "", "OUT_CACHE": ""}
+
+    def schedule(self, kernel: Any, problem: Problem, inputs: tuple[str, ...], **extra: Any) -> Schedule:
         """Launch `kernel(out, bias, *inputs, ...)` over the tiles, and the reduce kernel if K is split."""
         m, n, k = problem[:3]
         splits = triton.cdiv(k, self.steps(k) * self.block_k)
@@ -104,7 +107,9 @@ class TiledPlan(Plan):
             "STEPS": self.steps(k),
             "GROUP_M": self.group_m,
             "num_warps": self.warps,
-        } | options
+            **self.options(),
+            **extra,
+        }
         if splits == 1:
             return Schedule((Launch(kernel, grid, ("out", "bias", *inputs), arguments),))
         launches = Launch(kernel, grid, ("partials", "bias", *inputs), arguments), reduce_launch(problem, splits)

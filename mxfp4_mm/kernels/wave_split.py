@@ -1,0 +1,100 @@
+"""gfx950, few rows: the waves of a workgroup split K, work in registers alone, and sum once through LDS."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mxfp4_mm.kernels.convert import quantize_tile
+from mxfp4_mm.kernels.lanes import (
+    LanePlan,
+    after_loads,
+    load_columns,
+    load_rows,
+    mfma_layout,
+    scale_layout,
+    scaled_mfma,
+)
+from mxfp4_mm.kernels.tiles import store_tile, tile_origin
+from mxfp4_mm.schedule import Problem, Schedule
+
+
+@gluon.constexpr_function
+def summing_layout(waves: int, rows: int, columns: int) -> Any:
+    """Spreads a tile over the workgroup, with every wave's part of an element in one lane."""
+    width = max(1, min(4, rows * columns // (64 * waves)))
+    lanes = min(64, columns // width)
+    return gl.BlockedLayout([waves, 1, width], [1, 64 // lanes, lanes], [1, waves, 1], [2, 1, 0])
+
+
+@gluon.jit
+def sum_over_waves(acc: tl.tensor) -> tl.tensor:
+    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]), acc)
+    return gl.sum(lds.load(summing_layout(acc.shape[0], acc.shape[1], acc.shape[2])), 0)
+
+
+@gluon.jit(do_not_specialize=["m"])
+def wave_split_gemm(
+    out: tl.tensor,
+    bias: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLICE_K: tl.constexpr,
+    STEPS: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    MFMA_SIZE: tl.constexpr,
+    CONVERT: tl.constexpr,
+    XCDS: tl.constexpr,
+    B_CACHE: tl.constexpr,
+    OUT_CACHE: tl.constexpr,
+) -> None:
+    WAVES: tl.constexpr = gl.num_warps()
+    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, WAVES, 1, BLOCK_N)
+    FLOATS: tl.constexpr = gl.DotOperandLayout(0, MFMA, 32)
+    CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
+    SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(CODES, [WAVES, BLOCK_M, SLICE_K // WAVES // 2]), 0)
+    A_SHAPE: tl.constexpr = (WAVES, BLOCK_M, SLICE_K // WAVES)
+    B_SHAPE: tl.constexpr = (WAVES, SLICE_K // WAVES, BLOCK_N)
+    RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
+
+    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
+    first = gl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
+    acc = gl.zeros([WAVES, BLOCK_M, BLOCK_N], gl.float32, MFMA)
+    for step in range(STEPS):
+        rows, columns = (), ()
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            k0 = first + step * BLOCK_K + i * SLICE_K
+            rows += (load_rows(a, m, row_stride, column_stride, m0, k0, K, A_SHAPE, FLOATS, RAGGED),)
+            columns += (load_columns(b, scales, n0, k0, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT)
+            codes = gl.convert_layout(codes, CODES, assert_trivial=True)
+            exponents = gl.convert_layout(exponents, SCALES, assert_trivial=True)
+            acc = scaled_mfma(codes, exponents, columns[i][0], columns[i][1], acc)
+    total = sum_over_waves(acc)
+    down = gl.arange(0, BLOCK_M, gl.SliceLayout(1, total.type.layout))
+    across = gl.arange(0, BLOCK_N, gl.SliceLayout(0, total.type.layout))
+    store_tile(out, bias, total, m0 + down, n0 + across, m, N, OUT_CACHE)
+
+
+@dataclass(frozen=True)
+class WaveSplitPlan(LanePlan):
+    kernel = "wave_split"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("block_k", range(128 * self.warps, 8193, 128 * self.warps))  # Whole MFMAs for every wave.
+
+    def prepare(self, problem: Problem) -> Schedule:
+        return self.schedule(wave_split_gemm, problem, ("a", "b", "scales"))
