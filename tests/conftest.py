@@ -1,9 +1,16 @@
+import contextlib
+import importlib
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+
+from mxfp4_mm import gemm
+from mxfp4_mm.emulator import emulate
+from mxfp4_mm.gpus.portable import portable_heuristic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,3 +36,22 @@ def golden():
         name.removesuffix("_bf16_bits"): tensor.view(torch.bfloat16) if name.endswith("_bf16_bits") else tensor
         for name, tensor in tensors.items()
     }
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+
+@pytest.fixture(params=["cpu", "gfx950", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable"))])
+def backend(request, monkeypatch):
+    """Each way that a call can run: torch, the emulator, the GPU's own kernels, and the portable kernel on the GPU."""
+    name, submission = request.param, importlib.import_module("submission")
+    if name == "portable":
+        monkeypatch.setattr(gemm, "choose_plan", lambda arch, *shape: portable_heuristic(*shape))
+        monkeypatch.setattr(submission, "choose_plan", lambda arch, *shape: submission.portable_heuristic(*shape))
+    for module in (gemm, submission):
+        module.prepare_runner.cache_clear()
+        request.addfinalizer(module.prepare_runner.cache_clear)
+    with emulate() if name == "gfx950" else contextlib.nullcontext():
+        yield Backend(name, "cpu" if name in ("cpu", "gfx950") else "cuda")
