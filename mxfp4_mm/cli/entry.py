@@ -1,0 +1,49 @@
+"""A leaderboard entry: loading its file, and running it against the reference."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from mxfp4_mm.cli.options import LEADERBOARD, UsageError
+from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES, Shape
+from mxfp4_mm.leaderboard.reference import generate_input
+from mxfp4_mm.leaderboard.task import input_t
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip()
+
+
+def load_entry(path: Path) -> ModuleType:
+    """Import a submission file. It can import the files beside it, and failing those our task and reference."""
+    spec = importlib.util.spec_from_file_location("mxfp4_mm_entry", path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise UsageError(f"{path} is not a Python file")
+    sys.path.extend(folder for folder in (str(path.absolute().parent), str(LEADERBOARD)) if folder not in sys.path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"cannot import {path}: {describe_error(error)}") from error
+    if not callable(getattr(module, "custom_kernel", None)):
+        raise UsageError(f"{path} defines no custom_kernel")
+    return module
+
+
+def plan_of(entry: ModuleType, arch: str, shape: Shape) -> str | None:
+    """The plan that an entry built from this project chooses. Other entries do not say."""
+    is_ours = hasattr(entry, "choose_plan") and hasattr(entry, "plan_from_entry")
+    return str(entry.choose_plan(arch, *shape)) if is_ours and all(shape) else None
+
+
+def input_for(shape: Shape, device: str) -> input_t:
+    """Inputs drawn with the leaderboard's seed, if the shape has one."""
+    return generate_input(*shape, seed=(TEST_SHAPES | RANKED_SHAPES).get(shape, 0), device=device)
+
+
+def cloned(data: input_t) -> Any:
+    return tuple(tensor.view(torch.uint8).clone().view(tensor.dtype) for tensor in data)

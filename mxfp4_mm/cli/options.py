@@ -1,0 +1,67 @@
+"""The arguments that the commands share."""
+
+import argparse
+from pathlib import Path
+
+from mxfp4_mm import leaderboard
+from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES, Shape
+
+LEADERBOARD = Path(leaderboard.__file__).parent
+SHAPE_SETS: dict[str, list[Shape]] = {
+    "tests": list(TEST_SHAPES),
+    "ranked": list(RANKED_SHAPES),
+    "models": [
+        (m, n, k) for n, k in ((8192, 8192), (7168, 18432), (5120, 2880), (28672, 4096)) for m in (1, 8, 32, 128)
+    ],
+    "large": [(1024, 8192, 8192), (4096, 8192, 8192)],
+}
+
+
+class UsageError(Exception):
+    """The command cannot do what was asked. Shown without a traceback."""
+
+
+def parse_shape(text: str) -> Shape:
+    try:
+        m, n, k = map(int, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected three integers, M,N,K, got '{text}'") from None
+    if min(m, n, k) < 0 or not n or not k or n % 16 or k % 64:
+        raise argparse.ArgumentTypeError(f"need M >= 0, N a positive multiple of 16 and K of 64, got '{text}'")
+    return m, n, k
+
+
+def parse_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got '{text}'")
+    return int(text)
+
+
+def add_submission(parser: argparse.ArgumentParser) -> None:
+    default = LEADERBOARD / "submission.py"
+    parser.add_argument("file", nargs="?", type=Path, default=default, help="a file with custom_kernel (default: ours)")
+
+
+def add_shapes(parser: argparse.ArgumentParser, *default_sets: str) -> None:
+    parser.add_argument("--shape", action="append", type=parse_shape, metavar="M,N,K", help="a shape; may be repeated")
+    sets = f"a named set of shapes; may be repeated (default: {' and '.join(default_sets)})"
+    parser.add_argument("--set", action="append", choices=SHAPE_SETS, dest="sets", help=sets)
+    parser.set_defaults(default_sets=default_sets)
+
+
+def add_repeats(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--repeats", type=parse_count, default=default, help=f"timed calls of each (default: {default})"
+    )
+
+
+def chosen_sets(args: argparse.Namespace) -> dict[str, list[Shape]]:
+    sets = {name: SHAPE_SETS[name] for name in args.sets or (() if args.shape else args.default_sets)}
+    return sets | ({"given": list(dict.fromkeys(args.shape))} if args.shape else {})
+
+
+def chosen_shapes(args: argparse.Namespace, allow_empty: bool = False) -> list[Shape]:
+    shapes = list(dict.fromkeys(shape for shapes in chosen_sets(args).values() for shape in shapes))
+    if not allow_empty and any(m == 0 for m, _, _ in shapes):
+        raise UsageError("M must be at least 1: an empty product launches nothing")
+    return shapes
