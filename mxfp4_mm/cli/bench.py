@@ -59,11 +59,13 @@ def first_shape_by_launches(arch: str, shapes: list[Shape]) -> dict[int, Shape]:
 def host_race(entry: ModuleType, launches: int, shape: Shape) -> dict[str, Any]:
     data = input_for(shape, "cuda")
     a, packed = data[0], mxfp4_mm.pack(*plain_weights(data))
+    batch, bias = a[None], a.new_zeros(shape[1])
     calls = {
         "empty launch": lambda: empty_kernel[(1,)](),
         "empty launch, 4 tensors": lambda: empty_gemm_kernel[(1,)](a, a, a, a),
         "custom_kernel": lambda: entry.custom_kernel(data),
         "linear": lambda: mxfp4_mm.linear(a, packed),
+        "linear, 3-D with bias": lambda: mxfp4_mm.linear(batch, packed, bias),
     }
     times = {name: round(time, 2) for name, time in timing.host_times(calls).items()}
     return {"shape": list(shape), "launches": launches, "us": times}
