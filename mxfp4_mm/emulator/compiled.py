@@ -1,5 +1,6 @@
 """Reads what a launch needs out of a kernel that Triton compiled, and out of the arguments of a call."""
 
+import functools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,20 +11,21 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import TensorWrapper
 
 from .errors import UnsupportedError
-from .launch import Argument
+from .launch import Argument, Kernel
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 
-def read_assembly(source: Any, metadata: Any) -> str:
+@functools.lru_cache(maxsize=64)
+def load_kernel(cache_key: str, name: str, waves_per_group: int, lds_bytes: int, code_object: bytes) -> Kernel:
     """Triton hands a driver only the code object. The text it was assembled from lies beside it in the cache."""
-    path = get_cache_manager(metadata.hash).get_file(f"{source.name[:150]}.amdgcn")
+    path = get_cache_manager(cache_key).get_file(f"{name[:150]}.amdgcn")
     if path is None:
-        raise UnsupportedError(f"Triton's cache has no assembly for {metadata.name}: unset TRITON_STORE_BINARY_ONLY")
-    return Path(path).read_text()
+        raise UnsupportedError(f"Triton's cache has no assembly for {name}: is TRITON_STORE_BINARY_ONLY set?")
+    return Kernel(name, Path(path).read_text(), waves_per_group, lds_bytes, _code_size(code_object))
 
 
-def code_size(elf: bytes) -> int:
+def _code_size(elf: bytes) -> int:
     """The size of a code object's functions. The figure in the assembly only guesses at inline asm."""
     (table,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
     sections = struct.iter_unpack("<4xI16xQQ24x", elf[table : table + 64 * count])
@@ -44,7 +46,7 @@ def flatten(name: str, kind: Any, value: Any) -> Iterator[Argument]:
             raise ValueError(f"the emulator needs a CPU tensor for `{name}`, not {getattr(tensor, 'device', tensor)}")
         yield name, bytes(8) if tensor is None else tensor
     elif kind in _FLOATS:
-        yield name, torch.tensor([value], dtype=_FLOATS[kind]).view(torch.uint8).numpy().tobytes()
+        yield name, torch.tensor([value], dtype=_FLOATS[kind], device="cpu").view(torch.uint8).numpy().tobytes()
     elif kind[0] in "iu":
         size = max(int(kind[1:]) // 8, 1)
         yield name, (int(value) % 256**size).to_bytes(size, "little")

@@ -9,9 +9,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.runtime import driver
 
-from .compiled import code_size, flatten, read_assembly
+from .compiled import flatten, load_kernel
 from .errors import EmulatorError
-from .launch import Kernel, LaunchReport
+from .launch import LaunchReport
 
 # Triton keys its caches of compiled kernels by device. No GPU has this number.
 _DEVICE = -950
@@ -21,10 +21,7 @@ _open_blocks: list[list[LaunchReport]] = []
 
 class _Launcher:
     def __init__(self, source: Any, metadata: Any):
-        self._signature = source.signature
-        self._metadata = metadata
-        self._asm = read_assembly(source, metadata)
-        self._kernel: Kernel | None = None
+        self._source, self._metadata = source, metadata
 
     def __call__(
         self,
@@ -39,18 +36,17 @@ class _Launcher:
         exit_hook: Callable[[Any], None] | None,
         *values: Any,
     ) -> None:
-        meta = self._metadata
+        meta, signature = self._metadata, self._source.signature
         if not _open_blocks:
             raise EmulatorError(f"{meta.name} was compiled under emulate() and can only be launched under it")
-        if self._kernel is None:
-            self._kernel = Kernel(meta.name, self._asm, meta.num_warps, meta.shared, code_size(code_object))
-        if len(values) != len(self._signature):
-            raise TypeError(f"{meta.name} takes {len(self._signature)} arguments, constexprs too; got {len(values)}")
-        pairs = zip(self._signature.items(), values, strict=True)
+        kernel = load_kernel(meta.hash, self._source.name, meta.num_warps, meta.shared, code_object)
+        if len(values) != len(signature):
+            raise TypeError(f"{meta.name} takes {len(signature)} arguments, constexprs too; got {len(values)}")
+        pairs = zip(signature.items(), values, strict=True)
         arguments = [argument for (name, kind), value in pairs for argument in flatten(name, kind, value)]
         if enter_hook:
             enter_hook(launch_metadata)
-        _open_blocks[-1].append(self._kernel.launch((x, y, z), arguments))
+        _open_blocks[-1].append(kernel.launch((x, y, z), arguments))
         if exit_hook:
             exit_hook(launch_metadata)
 
@@ -60,8 +56,11 @@ class _Utils:
         return {"arch": "gfx950", "warpSize": 64, "max_shared_mem": 160 * 1024, "multiprocessor_count": 256}
 
     def load_binary(self, name: str, code_object: bytes, lds_bytes: int, device: int) -> tuple[Any, ...]:
-        """The module, the function, registers and spills (see `LaunchReport` for those), and the most threads."""
-        return name, code_object, 0, 0, 1024
+        """The module, the function, registers, spills and the most threads. `LaunchReport` has the two counts.
+
+        There is no module, because newer Tritons hand a dead kernel's module to whichever driver is then active.
+        """
+        return None, code_object, None, None, 1024
 
 
 class _Driver(DriverBase):

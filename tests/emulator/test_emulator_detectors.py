@@ -212,6 +212,7 @@ def test_registers_start_poisoned():
     [
         ("v_cubeid_f32 $0, $1, $1, $1", "unknown opcode v_cubeid_f32"),
         ("v_add_f32_e64 $0, $1, $1 mul:2", "unknown modifier mul on v_add_f32"),
+        ("v_cvt_i32_f32_e64 $0, $1 clamp", "unknown modifier clamp"),
         ("v_mov_b32 $0, src_vccz", "src_vccz"),
         (".long 0xbf800000", r"unknown opcode \.long"),
     ],
@@ -219,6 +220,11 @@ def test_registers_start_poisoned():
 def test_what_is_not_modelled_is_named(asm, report):
     with pytest.raises(UnsupportedError, match=f"(?s){report}.*inline_asm_elementwise"):
         run_inline(asm)
+
+
+def test_a_floating_point_mode_that_is_not_modelled(staged):
+    with pytest.raises(UnsupportedError, match="float_denorm_mode_32"):
+        staged.run(staged.edit("float_denorm_mode_32 3", "float_denorm_mode_32 0"))
 
 
 def test_a_loop_that_never_ends(monkeypatch):

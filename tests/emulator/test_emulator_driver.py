@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from mxfp4_mm.emulator import EmulatorError, UnsupportedError, emulate
+from mxfp4_mm.emulator import EmulatorError, emulate
 
 
 @triton.jit
@@ -43,7 +43,13 @@ def test_a_compiled_kernel_reports_to_the_block_that_launches_it():
     assert (first[0].name, first[0].waves, first[0].asm) == ("affine", 8, compiled.asm["amdgcn"])
     assert f"codeLenInByte = {first[0].code_bytes}\n" in first[0].asm
     with pytest.raises(EmulatorError, match="only be launched under"):
-        compiled[(2, 1, 1)](x, None, y, 100, 1, 3.0, 64, stream=0)
+        compiled.run(2, 1, 1, 0, compiled.function, None, None, None, None, x, None, y, 100, 1, 3.0, 64)
+
+
+def test_a_dead_kernel_leaves_no_module_for_another_driver_to_unload():
+    x = torch.ones(64)
+    with emulate():
+        assert affine[(1,)](x, None, x, 64, 1, 2.0, 64).module is None
 
 
 def test_launches_are_specialized_on_alignment():
@@ -108,7 +114,5 @@ def test_refusals():
     with emulate():
         with pytest.raises(ValueError, match="CPU tensor for `Y`, not meta"):
             affine[(1,)](x, None, x.to("meta"), 64, 1, 1.0, 64)
-        with pytest.raises(UnsupportedError, match="float_denorm_mode_32"):
-            affine[(1,)](x, None, x, 64, 1, 1.0, 64, allow_flush_denorm=True)
         with pytest.raises(TypeError, match="takes 7 arguments"):
             affine[(1,)](x, None, x, 64, 1, 1.0, 64)[(1, 1, 1)](x, x, 64)

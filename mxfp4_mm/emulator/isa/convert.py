@@ -7,7 +7,7 @@ from ..hazards import Trait
 from ..registers import Array
 from ..waves import Waves
 from .arithmetic import Function, identity
-from .elementwise import Elementwise, insert
+from .elementwise import Elementwise, clamped, insert
 from .formats import BF8, E8M0, FP4, FP8, field, saturate, to_bits
 from .operation import Builder, Operation, Step
 
@@ -18,6 +18,14 @@ def _truncate(kind: str) -> Function:
 
 def _pack(kind: str) -> Function:
     return lambda low, high: to_bits(low, kind) | to_bits(high, kind) << 16
+
+
+def _narrow_pair(kind: str) -> Builder:
+    def build(op: Operation) -> Step:
+        limit, pack = clamped(op, identity, kind), _pack(kind)
+        return Elementwise("u32 = f32 f32", lambda low, high: pack(limit(low), limit(high)))(op)
+
+    return build
 
 
 def _to_f16_toward_zero(x: Array) -> Array:
@@ -89,8 +97,8 @@ OPCODES: dict[str, Builder] = {
     **{f"v_cvt_f32_ubyte{i}": Elementwise("f32 = u32", lambda x, i=i: field(x, 8 * i, 8)) for i in range(4)},
     "v_cvt_f32_fp8": Elementwise("f32 = u32", lambda x: FP8[x & 0xFF]),
     "v_cvt_f32_bf8": Elementwise("f32 = u32", lambda x: BF8[x & 0xFF]),
-    "v_cvt_pk_bf16_f32": Elementwise("u32 = f32 f32", _pack("bf16")),
-    "v_cvt_pk_f16_f32": Elementwise("u32 = f32 f32", _pack("f16")),
+    "v_cvt_pk_bf16_f32": _narrow_pair("bf16"),
+    "v_cvt_pk_f16_f32": _narrow_pair("f16"),
     "v_cvt_pkrtz_f16_f32": Elementwise("u32 = f32 f32", lambda *xs: _pack("f16")(*map(_to_f16_toward_zero, xs))),
     "v_cvt_pk_u16_u32": Elementwise("u32 = u32 u32", lambda x, y: _pack("u16")(saturate(x, "u16"), saturate(y, "u16"))),
     "v_cvt_pk_i16_i32": Elementwise("u32 = i32 i32", lambda x, y: _pack("i16")(saturate(x, "i16"), saturate(y, "i16"))),

@@ -1,5 +1,6 @@
 """Builds a vector instruction from its types and a function, with the modifiers that any such instruction may have."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from .formats import field, saturate, to_bits
 from .operation import Operation, Reader, Step, Writer
 
 _SDWA_FIELDS = {"DWORD": (0, 32), "WORD_0": (0, 16), "WORD_1": (16, 16)} | {f"BYTE_{i}": (8 * i, 8) for i in range(4)}
+_SATURATING = re.compile(r"v_(pk_)?(add|sub|subrev|mad)_[iu](16|32)")
 
 
 def insert(op: Operation, kind: str, offset: int, size: int) -> Writer:
@@ -25,7 +27,8 @@ def insert(op: Operation, kind: str, offset: int, size: int) -> Writer:
 
 
 def clamped(op: Operation, function: Function, kind: str) -> Function:
-    if not op.flag("clamp"):
+    """Leaves `clamp` to be refused on an integer instruction that is not an add, a subtract or a multiply-add."""
+    if not (("f" in kind or _SATURATING.fullmatch(op.opcode)) and op.flag("clamp")):
         return function
     if "f" in kind:
         return lambda *values: saturate(function(*values), kind)

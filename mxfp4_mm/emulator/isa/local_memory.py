@@ -9,7 +9,7 @@ from ..lds import Access
 from ..registers import Array, all_lanes
 from ..waves import Waves
 from .operation import Builder, Operation, Step
-from .transfer import Form, forms
+from .transfer import Form, halves
 
 
 def _access(op: Operation, waves: Waves, addresses: Array, size: int, written: Array | None = None) -> Access:
@@ -71,12 +71,14 @@ def _transposing_read(bits: int) -> Builder:
     return _read(Form(8), rearrange=transpose)
 
 
-_WORDS = {"b32": 4, "b64": 8, "b96": 12, "b128": 16}
-_READS = forms({"u8": 1, "i8": 1, "u16": 2, "i16": 2} | _WORDS, signed=("i8", "i16"))
+_WORDS = {f"b{8 * size}": Form(size) for size in (4, 8, 12, 16)}
+_READS = _WORDS | {"u8": Form(1), "i8": Form(1, signed=True), "u16": Form(2), "i16": Form(2, signed=True)}
+_READS |= halves("u8", 1) | halves("i8", 1, signed=True) | halves("u16", 2)
+_WRITES = _WORDS | {"b8": Form(1), "b16": Form(2), "b8_d16_hi": Form(1, half=1), "b16_d16_hi": Form(2, half=1)}
 
 OPCODES: dict[str, Builder] = {
     **{f"ds_read_{name}": _read(form) for name, form in _READS.items()},
-    **{f"ds_write_{name}": _write(form) for name, form in forms({"b8": 1, "b16": 2} | _WORDS).items()},
+    **{f"ds_write_{name}": _write(form) for name, form in _WRITES.items()},
     **{f"ds_read_b64_tr_b{bits}": _transposing_read(bits) for bits in (4, 8, 16)},
 }
 for size in (4, 8):

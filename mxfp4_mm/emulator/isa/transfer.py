@@ -17,7 +17,7 @@ class Form:
         if self.size >= 4:
             return to_words(data)
         word = np.ascontiguousarray(data).view(f"{'i' if self.signed else 'u'}{self.size}")[..., 0].astype(np.uint32)
-        # With ECC on, as on every MI300 and MI350, a d16 load clears the half that the manual says it keeps.
+        # With ECC on the registers a d16 load clears the other half, so compiled code never counts on keeping it.
         return [word if self.half is None else (word & 0xFFFF) << 16 * self.half]
 
     def bytes(self, words: list[Array]) -> Array:
@@ -25,10 +25,5 @@ class Form:
         return to_bytes(words)[..., start : start + self.size]
 
 
-def forms(whole: dict[str, int], signed: tuple[str, ...] = ()) -> dict[str, Form]:
-    """Opcode suffixes, from those of the whole-register forms and their sizes."""
-    table = {name: Form(size, name in signed) for name, size in whole.items()}
-    for name, size in whole.items():
-        if size < 4:
-            table |= {f"{name}_d16": Form(size, name in signed, 0), f"{name}_d16_hi": Form(size, name in signed, 1)}
-    return table
+def halves(name: str, size: int, signed: bool = False) -> dict[str, Form]:
+    return {f"{name}_d16": Form(size, signed, 0), f"{name}_d16_hi": Form(size, signed, 1)}

@@ -157,6 +157,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "v_addc_co_u32": Elementwise("u32 mask = u32 u32 mask", math.add_with_carry),
     "v_subb_co_u32": Elementwise("u32 mask = u32 u32 mask", math.subtract_with_borrow),
     "v_subbrev_co_u32": Elementwise("u32 mask = u32 u32 mask", _reversed(math.subtract_with_borrow)),
+    **{f"v_subrev_{t}": _same(t, 2, _reversed(operator.sub)) for t in ("u16", "u32", "f16", "f32")},
     "v_mul_lo_u16": _same("u16", 2, operator.mul),
     "v_mul_lo_u32": _same("u32", 2, operator.mul),
     "v_rcp_iflag_f32": Elementwise("f32 = f32", _flushing(np.reciprocal), traits=Trait.TRANSCENDENTAL),
@@ -186,7 +187,6 @@ for t in ("i16", "u16", "i32", "u32", "f16", "f32"):
     ELEMENTWISE |= {
         f"v_add_{t}": _same(t, 2, operator.add, op_sel=t == "i16"),
         f"v_sub_{t}": _same(t, 2, operator.sub, op_sel=t == "i16"),
-        f"v_subrev_{t}": _same(t, 2, _reversed(operator.sub)),
         f"v_min_{t}": _same(t, 2, smaller),
         f"v_max_{t}": _same(t, 2, larger),
         f"v_min3_{t}": _same(t, 3, _of_three(smaller), op_sel="16" in t),

@@ -12,7 +12,7 @@ from .addressing import Addressing
 from .arithmetic import Function
 from .formats import from_bits, to_bits
 from .operation import Builder, Operation, Step
-from .transfer import Form, forms
+from .transfer import Form, halves
 
 
 def _begin(op: Operation) -> None:
@@ -125,9 +125,10 @@ def _cache_control(op: Operation) -> Step:
     return lambda waves: None
 
 
-_DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
-_LOADS = forms({"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2, "short": 2} | _DWORDS, signed=("sbyte", "sshort"))
-_STORES = forms({"byte": 1, "short": 2} | _DWORDS)
+_WORDS = {"dword": Form(4), "dwordx2": Form(8), "dwordx3": Form(12), "dwordx4": Form(16)}
+_LOADS = _WORDS | {"ubyte": Form(1), "sbyte": Form(1, signed=True), "ushort": Form(2), "sshort": Form(2, signed=True)}
+_LOADS |= halves("ubyte", 1) | halves("sbyte", 1, signed=True) | halves("short", 2)
+_STORES = _WORDS | {"byte": Form(1), "short": Form(2), "byte_d16_hi": Form(1, half=1), "short_d16_hi": Form(2, half=1)}
 _ATOMICS: dict[str, tuple[str, Function]] = {
     "add": ("u32", operator.add),
     "sub": ("u32", operator.sub),
