@@ -22,7 +22,39 @@ RANKED_SHAPES: dict[Shape, int] = {
     (256, 3072, 1536): 7856,
 }
 
-GFX950: dict[Shape, Entry] = {}
+# True keeps gfx950 on the plain tl.dot_scaled GEMM for every shape, with GFX950_PLAIN in place of GFX950_GLUON.
+GFX950_USE_PLAIN = False
+
+# fmt: off
+# Chosen by instruction counts. Not timed on an MI355X.
+GFX950_GLUON: dict[Shape, Entry] = {
+    (4, 2880, 512):    {"kernel": "wave_split", "block_m": 16, "block_n": 32, "block_k": 512},
+    (16, 2112, 7168):  {"kernel": "wave_split", "block_m": 16, "block_n": 64, "block_k": 1024,
+                        "split_k": 7, "b_cache": ".cg"},
+    (32, 4096, 512):   {"kernel": "wave_split", "block_m": 16, "block_n": 32, "block_k": 512, "b_cache": ".cg"},
+    (32, 2880, 512):   {"kernel": "wave_split", "block_m": 16, "block_n": 32, "block_k": 512},
+    (64, 7168, 2048):  {"kernel": "shared_rows", "block_m": 16, "block_n": 128, "block_k": 2048,
+                        "warps": 8, "b_cache": ".cg"},
+    (256, 3072, 1536): {"kernel": "shared_rows", "block_m": 16, "block_n": 256, "block_k": 1536,
+                        "warps": 8, "group_lanes": 2},
+}
+
+# The tiles of a public entry that ranked on an MI355X (ihamzazam/amd-mi355x-kernels).
+GFX950_PLAIN: dict[Shape, Entry] = {
+    (4, 2880, 512):    {"kernel": "dot_scaled", "block_m": 4, "block_n": 128, "block_k": 256, "waves_per_eu": 1},
+    (16, 2112, 7168):  {"kernel": "dot_scaled", "block_m": 16, "block_n": 128, "block_k": 512,
+                        "split_k": 14, "b_cache": ".cg", "waves_per_eu": 3},
+    (32, 4096, 512):   {"kernel": "dot_scaled", "block_m": 16, "block_n": 32, "block_k": 256,
+                        "stages": 3, "b_cache": ".cg", "waves_per_eu": 3},
+    (32, 2880, 512):   {"kernel": "dot_scaled", "block_m": 8, "block_n": 128, "block_k": 256, "waves_per_eu": 2},
+    (64, 7168, 2048):  {"kernel": "dot_scaled", "block_m": 16, "block_n": 128, "block_k": 256,
+                        "b_cache": ".cg", "waves_per_eu": 2},
+    (256, 3072, 1536): {"kernel": "dot_scaled", "block_m": 16, "block_n": 256, "block_k": 512,
+                        "warps": 8, "waves_per_eu": 2},
+}
+# fmt: on
+
+GFX950 = GFX950_PLAIN if GFX950_USE_PLAIN else GFX950_GLUON
 
 SM90: dict[Shape, Entry] = {}
 

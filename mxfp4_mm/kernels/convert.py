@@ -1,26 +1,30 @@
-"""Quantizes a tile of A that is in registers. Triton and Gluon kernels share this code."""
+"""Quantizes a tile of A in registers, with gfx950's convert. Triton and Gluon kernels share this code."""
 
 import triton
 import triton.language as tl
 
 
-def convert_asm(source: str, operands: int) -> str:
-    """Assembly that fills four words with codes. Its inputs are `operands` values a byte, then the divisors.
+@triton.constexpr_function
+def convert_asm(operands: int, words: int) -> str:
+    """Assembly that fills `words` registers with codes. Its inputs are `operands` values a byte, then the divisors.
 
-    A convert's result needs one wait state before the next convert into that word, so the four words take turns.
+    A convert's result needs one wait state before the next convert into that word, so the words take turns.
     An MFMA needs two, and the compiler cannot see into the string: hence the closing s_nop.
     """
+    opcode = "v_cvt_scalef32_pk_fp4_f32" if operands == 2 else "v_cvt_scalef32_pk_fp4_bf16"
     lines = []
     for byte in range(4):
-        for word in range(4):
-            inputs = [4 * (1 + byte * operands + operand) + word for operand in range(operands)]
-            registers = ", ".join(f"${index}" for index in (word, *inputs, 4 * (1 + 4 * operands) + word))
-            lines.append(f"v_cvt_scalef32_pk_fp4_{source} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
-    return "\n".join([*lines, "s_nop 1"])
+        for word in range(words):
+            places = [0, *range(1 + byte * operands, 1 + (byte + 1) * operands), 1 + 4 * operands]
+            registers = ", ".join([f"${place * words + word}" for place in places])
+            lines.append(f"{opcode} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
+    return ("\n" if words > 1 else "\ns_nop 0\n").join(lines) + "\ns_nop 1"
 
 
-CONVERT_F32_ASM = tl.constexpr(convert_asm("f32", 2))
-CONVERT_BF16_ASM = tl.constexpr(convert_asm("bf16", 1))
+@triton.constexpr_function
+def convert_constraints(inputs: int, words: int) -> str:
+    """Each word overwrites its first input. Any other register might be one that an MFMA in flight has yet to write."""
+    return ",".join(["=&v"] * words + [f"{word}" for word in range(words)] + ["v"] * ((inputs - 1) * words))
 
 
 @triton.constexpr_function
@@ -57,36 +61,26 @@ def split_fours(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 
 
 @triton.jit
-def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The uint8 codes [..., k / 2] and scales [..., k / 32] of a tile [..., k], by gfx950's convert."""
+def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The uint8 codes [..., k / 2] and scales [..., k / 32] of a tile [..., k] that WAVES waves hold."""
+    WORDS: tl.constexpr = 4 if tile.numel >= 2048 * WAVES else 2 if tile.numel >= 1024 * WAVES else 1  # in a lane
     x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)
-    # Splitting the divisors as x is split gives them the same layout.
-    divisors = split_fours(split_pairs(tl.broadcast(exponents[:, None] << 23, x)[0])[0])[0]
     if CONVERT == "bf16" and x.dtype == tl.bfloat16:
         low, high = split_pairs(x.to(tl.uint16, bitcast=True).to(tl.uint32))
-        p0, p1, p2, p3 = split_fours(low | (high << 16))
-        inputs = [p0, p1, p2, p3, divisors]
-        words = tl.inline_asm_elementwise(CONVERT_BF16_ASM, "=&v," * 4 + "v," * 19 + "v", inputs, tl.uint32, True, 4)
+        pairs = low | (high << 16)
+        # Read as a float32, a pair is its high half with extra bits too low to change the scale.
+        exponents = scale_exponents(tl.join(pairs << 16, pairs).to(tl.float32, bitcast=True).reshape(x.shape))
+        inputs = split_fours(pairs)
     else:
+        exponents = scale_exponents(x)
         low, high = split_pairs(x.to(tl.float32))
         l0, l1, l2, l3 = split_fours(low)
         h0, h1, h2, h3 = split_fours(high)
-        inputs = [l0, h0, l1, h1, l2, h2, l3, h3, divisors]
-        words = tl.inline_asm_elementwise(CONVERT_F32_ASM, "=&v," * 4 + "v," * 35 + "v", inputs, tl.uint32, True, 4)
+        inputs = (l0, h0, l1, h1, l2, h2, l3, h3)
+    # Splitting the divisors as x is split gives them the same layout.
+    inputs += (split_fours(split_pairs(tl.broadcast(exponents[:, None] << 23, x)[0])[0])[0],)
+    ASM: tl.constexpr = convert_asm(len(inputs) // 4, WORDS)
+    words = tl.inline_asm_elementwise(ASM, convert_constraints(len(inputs), WORDS), inputs, tl.uint32, True, WORDS)
     even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
     codes = tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
     return codes.reshape(narrow_shape(tile.shape, 2)), exponents.to(tl.uint8).reshape(narrow_shape(tile.shape, 32))
-
-
-@triton.jit
-def round_tile(tile: tl.tensor) -> tl.tensor:
-    """The values that a tile has in MXFP4, as bfloat16, which holds them exactly. This needs no FP4 hardware."""
-    x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)[:, None]
-    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
-    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
-    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
-    scales = tl.maximum(exponents << 23, 0x400000).to(tl.float32, bitcast=True)  # 2^-127 is subnormal.
-    return (((scaled + shift) - shift) * scales).to(tl.bfloat16).reshape(tile.shape)

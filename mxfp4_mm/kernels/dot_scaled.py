@@ -6,9 +6,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mxfp4_mm.kernels.convert import quantize_tile, round_tile
+from mxfp4_mm.kernels.convert import quantize_tile
 from mxfp4_mm.kernels.quantize_once import quantize_first
-from mxfp4_mm.kernels.tiles import Gfx950Plan, TiledPlan, store_tile, tile_origin
+from mxfp4_mm.kernels.software import software_dot
+from mxfp4_mm.kernels.tiles import Gfx950Plan, TiledPlan, load_bias, result_offsets, tile_origin
 from mxfp4_mm.schedule import Problem, Schedule
 
 
@@ -61,11 +62,11 @@ def load_weight_tile(
 @triton.jit(do_not_specialize=["m"])
 def dot_scaled_gemm(
     out: tl.tensor,
-    bias: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
     a_scales: tl.tensor,
+    bias: tl.tensor,
     m: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -76,12 +77,14 @@ def dot_scaled_gemm(
     BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
     GROUP_M: tl.constexpr,
+    WAVES: tl.constexpr,
     CONVERT: tl.constexpr,
     XCDS: tl.constexpr,
     B_CACHE: tl.constexpr,
     OUT_CACHE: tl.constexpr,
 ) -> None:
-    """`a` holds floats if `a_scales` is None, and their codes otherwise."""
+    """`a` holds floats, or their codes and then `a_scales` their scales. For floats, `a_scales` goes unread."""
+    FUSED: tl.constexpr = a.dtype.element_ty != tl.uint8
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
     m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
     rows = tl.minimum(m0 + tl.arange(0, BLOCK_M), m - 1)  # Rows past the end repeat the last, and are not stored.
@@ -89,19 +92,23 @@ def dot_scaled_gemm(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(STEPS):
         k0 = first + step * BLOCK_K
-        if a_scales is None:
+        if FUSED:
             x = load_span(a + rows * row_stride, k0, column_stride, BLOCK_K, K, RAGGED, "")
         else:
             a_codes = load_span(a + rows * (K // 2), k0 // 2, 1, BLOCK_K // 2, K // 2, RAGGED, "")
             a_exponents = load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, "")
         b_codes, b_exponents = load_weight_tile(b, scales, n0, k0, N, K, BLOCK_N, BLOCK_K, RAGGED, B_CACHE)
-        if CONVERT == "software":  # Without FP4 hardware the product is in bf16, so A need never be packed.
-            acc = tl.dot_scaled(round_tile(x), None, "bf16", b_codes, b_exponents, "e2m1", acc)
+        if CONVERT == "software":
+            acc = software_dot(x, b_codes, b_exponents, acc)
         else:
-            if a_scales is None:
-                a_codes, a_exponents = quantize_tile(x, CONVERT)
+            if FUSED:
+                a_codes, a_exponents = quantize_tile(x, CONVERT, WAVES)
             acc = tl.dot_scaled(a_codes, a_exponents, "e2m1", b_codes, b_exponents, "e2m1", acc)
-    store_tile(out, bias, acc, m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N), m, N, OUT_CACHE)
+    columns = n0 + tl.arange(0, BLOCK_N)
+    if bias is not None:
+        acc += load_bias(bias, columns, N)
+    offsets, inside = result_offsets(out, m0 + tl.arange(0, BLOCK_M), columns, m, N)
+    tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=OUT_CACHE)
 
 
 @dataclass(frozen=True)
@@ -119,8 +126,7 @@ class PortablePlan(TiledPlan):
         self.require("stages", range(1, 5))
 
     def prepare(self, problem: Problem) -> Schedule:
-        inputs = ("a", "b", "scales")
-        return self.schedule(dot_scaled_gemm, problem, inputs, a_scales=None, num_stages=self.stages)
+        return self.schedule(dot_scaled_gemm, problem, ("a", "b", "scales", "scales"), num_stages=self.stages)
 
 
 @dataclass(frozen=True)
@@ -145,3 +151,11 @@ class DotScaledPlan(Gfx950Plan, PortablePlan):
         inputs = ("a_codes", "b", "scales", "a_scales")
         gemm = self.schedule(dot_scaled_gemm, problem, inputs, num_stages=self.stages)
         return quantize_first(problem, self.convert, gemm)
+
+
+def quantize_once_plan(m: int, n: int) -> DotScaledPlan:
+    """The largest tile that still gives most of gfx950's 256 CUs one."""
+    shapes = ((128, 128, 256), (64, 128, 256), (32, 128, 512), (32, 64, 512))
+    # With two waves to a SIMD, the compiler leaves the sums in place instead of copying them to and from AGPRs.
+    plans = [DotScaledPlan(*shape, waves_per_eu=2, quantize_once=True) for shape in shapes]
+    return next((plan for plan in plans if plan.tiles(m, n) >= 192 and plan.block_m < 2 * m), plans[-1])

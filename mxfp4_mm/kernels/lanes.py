@@ -7,12 +7,13 @@ dimension, `parts`, for the waves that split K: A is [parts, rows, k] and B is [
 from dataclasses import dataclass
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.kernels.tiles import Gfx950Plan
+from mxfp4_mm.kernels.tiles import Gfx950Plan, result_offsets
 
 
 @gluon.constexpr_function
@@ -113,7 +114,7 @@ def load_columns(
 @gluon.jit
 def after_loads(x: tl.tensor) -> tl.tensor:
     """x, through an empty asm that no load may cross. Left alone, LLVM sinks each load to its use and waits there."""
-    return gl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 2)
+    return gl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
 
 
 @tl.core.builtin
@@ -124,6 +125,22 @@ def scaled_mfma(
     fp4 = ir.ScaleDotElemTypeTY.E2M1
     operands = a.handle, a_scales.handle, fp4, b.handle, b_scales.handle, fp4
     return gl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
+
+
+@gluon.jit
+def store_tile(
+    out: tl.tensor,
+    total: tl.tensor,
+    m0: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> None:
+    """A buffer store needs no branch. LLVM would sink the MFMAs into one, and they read the lanes that it turns off."""
+    rows = m0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
+    offsets, inside = result_offsets(out, rows, columns, m, N)
+    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, offsets, inside, CACHE)
 
 
 @dataclass(frozen=True)
@@ -140,3 +157,9 @@ class LanePlan(Gfx950Plan):
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"SLICE_K": self.slice_k(), "MFMA_SIZE": self.mfma}
+
+
+def fitting_block_k(k: int, unit: int, unit_registers: int, sum_registers: int) -> int:
+    """The multiple of `unit` that covers k in the fewest and fullest steps whose loads fit in a lane's registers."""
+    most = max(1, (176 - sum_registers) // unit_registers)  # Of 256. Quantizing and addresses take the rest.
+    return unit * min(range(1, most + 1), key=lambda units: triton.cdiv(k, unit * units) * (units + 1))

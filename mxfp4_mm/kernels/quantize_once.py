@@ -1,15 +1,18 @@
-"""Quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each of them."""
+"""gfx950: quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each."""
 
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.kernels.convert import quantize_tile
+from mxfp4_mm.kernels.lanes import after_loads
 from mxfp4_mm.schedule import Launch, Problem, Schedule
 
 
-@triton.jit(do_not_specialize=["m"])
-def quantize_rows(
+@gluon.jit(do_not_specialize=["m"])
+def quantize_groups(
     a: tl.tensor,
     a_codes: tl.tensor,
     a_scales: tl.tensor,
@@ -17,27 +20,40 @@ def quantize_rows(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     K: tl.constexpr,
-    BLOCK: tl.constexpr,
     CONVERT: tl.constexpr,
+    SHUFFLE: tl.constexpr,
 ) -> None:
-    groups = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]  # Counted over the whole of A.
-    rows, columns = groups // (K // 32), groups % (K // 32) * 32 + tl.arange(0, 32)[None, :]
-    inside = rows < m
-    codes, scales = quantize_tile(tl.load(a + (rows * row_stride + columns * column_stride), inside), CONVERT)
-    tl.store(a_codes + (groups * 16 + tl.arange(0, 16)[None, :]), codes, inside)
-    tl.store(a_scales + groups, scales, inside)
+    """Each of 256 lanes takes one group. SHUFFLE lays the scales out as B's are."""
+    FLOATS: tl.constexpr = gl.BlockedLayout([1, 32], [64, 1], [4, 1], [1, 0])
+    CODES: tl.constexpr = gl.BlockedLayout([1, 16], [64, 1], [4, 1], [1, 0])
+    place = gl.program_id(0) * 256 + gl.arange(0, 256, gl.SliceLayout(1, FLOATS))[:, None]
+    row, group = place // (K // 32), place % (K // 32)
+    k = group * 32 + gl.arange(0, 32, gl.SliceLayout(0, FLOATS))[None, :]
+    x = gl.amd.cdna4.buffer_load(a, gl.minimum(row, m - 1) * row_stride + k * column_stride)
+    codes, exponents = quantize_tile(after_loads(x), CONVERT, 4)
+
+    byte = gl.program_id(0) * 4096 + gl.arange(0, 256, gl.SliceLayout(1, CODES))[:, None] * 16
+    offsets = byte + gl.arange(0, 16, gl.SliceLayout(0, CODES))[None, :]
+    gl.amd.cdna4.buffer_store(gl.convert_layout(codes, CODES), a_codes, offsets, byte < m * (K // 2))
+    if SHUFFLE:
+        place = row // 32 * ((K + 255) // 256 * 256) + row % 16 * 4 + row // 16 % 2
+        place += group // 8 * 256 + group % 4 * 64 + group // 4 % 2 * 2
+    gl.amd.cdna4.buffer_store(gl.convert_layout(exponents, FLOATS), a_scales, place, row < m)
+
+
+def quantize_launch(problem: Problem, convert: str, shuffle: bool) -> Launch:
+    row_stride, column_stride = problem.a_strides
+    arguments = {"m": problem.m, "row_stride": row_stride, "column_stride": column_stride, "K": problem.k}
+    return Launch(
+        quantize_groups,
+        (triton.cdiv(problem.m * problem.k // 32, 256),),
+        ("a", "a_codes", "a_scales"),
+        {**arguments, "CONVERT": convert, "SHUFFLE": shuffle, "num_warps": 4},
+    )
 
 
 def quantize_first(problem: Problem, convert: str, then: Schedule) -> Schedule:
     """`then`, after a launch that fills the scratch "a_codes" [M, K / 2] and "a_scales" [M, K / 32]."""
-    m, k, block = problem.m, problem.k, 256
-    row_stride, column_stride = problem.a_strides
-    arguments = {"m": m, "row_stride": row_stride, "column_stride": column_stride}
-    launch = Launch(
-        quantize_rows,
-        (triton.cdiv(m * k // 32, block),),
-        ("a", "a_codes", "a_scales"),
-        {**arguments, "K": k, "BLOCK": block, "CONVERT": convert, "num_warps": 4},
-    )
+    m, k = problem.m, problem.k
     scratch = {"a_codes": ((m, k // 2), torch.uint8), "a_scales": ((m, k // 32), torch.uint8)}
-    return Schedule((launch, *then.launches), {**scratch, **then.scratch})
+    return Schedule((quantize_launch(problem, convert, False), *then.launches), {**scratch, **then.scratch})

@@ -23,7 +23,7 @@ def reduce_partials(
         total += tl.load(partials + (split * size + index), inside)
     if bias is not None:
         total += tl.load(bias + index % N).to(tl.float32)
-    tl.store(out + index, total.to(out.dtype.element_ty), inside)
+    tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier=".wt")
 
 
 def reduce_launch(problem: Problem, splits: int) -> Launch:

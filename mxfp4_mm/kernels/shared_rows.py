@@ -1,8 +1,9 @@
 """gfx950, more rows: a workgroup quantizes its rows of A once into LDS, and its waves split N."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,13 +12,15 @@ from mxfp4_mm.kernels.convert import quantize_tile
 from mxfp4_mm.kernels.lanes import (
     LanePlan,
     after_loads,
+    fitting_block_k,
     load_columns,
     load_rows,
     mfma_layout,
     scale_layout,
     scaled_mfma,
+    store_tile,
 )
-from mxfp4_mm.kernels.tiles import store_tile, tile_origin
+from mxfp4_mm.kernels.tiles import load_bias, tile_origin
 from mxfp4_mm.schedule import Problem, Schedule
 
 
@@ -39,10 +42,10 @@ def reading_order(layout: Any) -> Any:
 @gluon.jit(do_not_specialize=["m"])
 def shared_rows_gemm(
     out: tl.tensor,
-    bias: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     m: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -54,6 +57,7 @@ def shared_rows_gemm(
     SLICE_K: tl.constexpr,
     STEPS: tl.constexpr,
     GROUP_M: tl.constexpr,
+    WAVES: tl.constexpr,
     MFMA_SIZE: tl.constexpr,
     CONVERT: tl.constexpr,
     XCDS: tl.constexpr,
@@ -61,48 +65,62 @@ def shared_rows_gemm(
     OUT_CACHE: tl.constexpr,
     GROUP_LANES: tl.constexpr,
 ) -> None:
-    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, 1, gl.num_warps(), BLOCK_N)
-    FLOATS: tl.constexpr = quantizing_layout(gl.num_warps(), SLICE_K, GROUP_LANES)
+    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, 1, WAVES, BLOCK_N)
+    FLOATS: tl.constexpr = quantizing_layout(WAVES, SLICE_K, GROUP_LANES)
     CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
     SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(CODES, [1, BLOCK_M, SLICE_K // 2]), 0)
     CODES_LDS: tl.constexpr = gl.SwizzledSharedLayout(16, 1, 16, [2, 1, 0])
     SCALES_LDS: tl.constexpr = reading_order(SCALES)
+    TOTAL: tl.constexpr = gl.SliceLayout(0, MFMA)
     A_SHAPE: tl.constexpr = (1, BLOCK_M, SLICE_K)
     B_SHAPE: tl.constexpr = (1, SLICE_K, BLOCK_N)
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
 
     m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
     first = gl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
+    across = n0 + gl.arange(0, BLOCK_N, gl.SliceLayout(0, TOTAL))
+    if bias is not None:
+        addend = load_bias(bias, across, N)
     acc = gl.zeros([1, BLOCK_M, BLOCK_N], gl.float32, MFMA)
     for step in range(STEPS):
         k0 = first + step * BLOCK_K
-        rows, columns, lds = (), (), ()
+        rows, columns, lds, shared = (), (), (), ()
         # Loads return in order. With A's first, it is quantized while B is still on its way.
         for i in gl.static_range(0, BLOCK_K, SLICE_K):
             rows += (load_rows(a, m, row_stride, column_stride, m0, k0 + i, K, A_SHAPE, FLOATS, RAGGED),)
         for i in gl.static_range(0, BLOCK_K, SLICE_K):
             columns += (load_columns(b, scales, n0, k0 + i, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
-            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT)
+            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT, WAVES)
             codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, CODES_LDS, codes)
             lds += ((codes_lds, gl.allocate_shared_memory(gl.uint8, exponents.shape, SCALES_LDS, exponents)),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
-            acc = scaled_mfma(lds[i][0].load(CODES), lds[i][1].load(SCALES), columns[i][0], columns[i][1], acc)
-    total = acc.reshape(BLOCK_M, BLOCK_N)
-    down = gl.arange(0, BLOCK_M, gl.SliceLayout(1, total.type.layout))
-    across = gl.arange(0, BLOCK_N, gl.SliceLayout(0, total.type.layout))
-    store_tile(out, bias, total, m0 + down, n0 + across, m, N, OUT_CACHE)
+            shared += ((lds[i][0].load(CODES), lds[i][1].load(SCALES)),)
+        acc = after_loads(acc)
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            acc = scaled_mfma(shared[i][0], shared[i][1], columns[i][0], columns[i][1], acc)
+    total = gl.convert_layout(acc.reshape(BLOCK_M, BLOCK_N), TOTAL, assert_trivial=True)
+    if bias is not None:
+        total += addend
+    store_tile(out, total, m0, across, m, N, OUT_CACHE)
 
 
 @dataclass(frozen=True)
 class SharedRowsPlan(LanePlan):
     kernel = "shared_rows"
-    group_lanes: int = 1  # 4 lanes to a group of A makes each load contiguous, and adds a cross-lane max.
+    group_lanes: int = 1  # More lanes to a group of A spread a small slice over all waves, for a cross-lane max.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("block_n", range(self.mfma * self.warps, 257))  # Whole MFMAs for every wave.
-        self.require("group_lanes", (1, 4))
+        self.require("group_lanes", (1, 2, 4))
 
     def prepare(self, problem: Problem) -> Schedule:
         return self.schedule(shared_rows_gemm, problem, ("a", "b", "scales"), GROUP_LANES=self.group_lanes)
+
+
+def shared_rows_plan(block_m: int, block_n: int, warps: int, k: int, split_k: int = 1) -> SharedRowsPlan:
+    registers = block_m + block_n // warps
+    block_k = fitting_block_k(triton.cdiv(k, split_k), 512, registers, block_m * block_n // (64 * warps))
+    plan = SharedRowsPlan(block_m, block_n, block_k, warps, split_k)
+    return replace(plan, group_lanes=triton.cdiv(64 * warps, block_m * plan.slice_k() // 32))

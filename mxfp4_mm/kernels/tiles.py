@@ -1,4 +1,4 @@
-"""What the tiled GEMMs share: their options, which tile a workgroup takes, and how it writes that tile."""
+"""What the tiled GEMMs share: their options, which tile a workgroup takes, and where its result goes."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -38,25 +38,21 @@ def tile_origin(
 
 
 @triton.jit
-def store_tile(
-    out: tl.tensor,
-    bias: tl.tensor,
-    acc: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    m: tl.tensor,
-    N: tl.constexpr,
-    CACHE: tl.constexpr,
-) -> None:
-    """Write a tile of the result or, if `out` is float32, of this split's partial sum."""
-    if out.dtype.element_ty == tl.float32:
-        out += tl.program_id(1) * m * N
-    elif bias is not None:
-        acc += tl.load(bias + tl.minimum(columns, N - 1)).to(tl.float32)[None, :]
+def load_bias(bias: tl.tensor, columns: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return tl.load(bias + tl.minimum(columns, N - 1))[None, :]
+
+
+@triton.jit
+def result_offsets(
+    out: tl.tensor, rows: tl.tensor, columns: tl.tensor, m: tl.tensor, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a tile goes in the result, or in the float32 partials [splits, M, N], and what of it lies inside."""
     inside = (rows < m)[:, None]
-    if N % acc.shape[1] != 0:
+    if N % columns.shape[0] != 0:
         inside &= (columns < N)[None, :]
-    tl.store(out + (rows[:, None] * N + columns[None, :]), acc.to(out.dtype.element_ty), inside, cache_modifier=CACHE)
+    if out.dtype.element_ty == tl.float32:
+        rows += tl.program_id(1) * m
+    return rows[:, None] * N + columns[None, :], inside
 
 
 @dataclass(frozen=True)
@@ -82,6 +78,9 @@ class TiledPlan(Plan):
         if isinstance(value, float) or value not in allowed:
             raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
 
+    def tiles(self, m: int, n: int) -> int:
+        return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n))
+
     def steps(self, k: int) -> int:
         """How many steps of block_k a workgroup takes."""
         return int(triton.cdiv(triton.cdiv(k, self.block_k), self.split_k))
@@ -91,10 +90,10 @@ class TiledPlan(Plan):
         return {"CONVERT": "software", "XCDS": 1, "B_CACHE": "", "OUT_CACHE": ""}
 
     def schedule(self, kernel: Any, problem: Problem, inputs: tuple[str, ...], **extra: Any) -> Schedule:
-        """Launch `kernel(out, bias, *inputs, ...)` over the tiles, and the reduce kernel if K is split."""
+        """Launch `kernel(out, *inputs, bias, ...)` over the tiles, and the reduce kernel if K is split."""
         m, n, k = problem[:3]
         splits = triton.cdiv(k, self.steps(k) * self.block_k)
-        grid = (triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n), splits)
+        grid = (self.tiles(m, n), splits)
         arguments = {
             "m": m,
             "row_stride": problem.a_strides[0],
@@ -106,13 +105,17 @@ class TiledPlan(Plan):
             "BLOCK_K": self.block_k,
             "STEPS": self.steps(k),
             "GROUP_M": self.group_m,
+            "WAVES": self.warps,
             "num_warps": self.warps,
             **self.options(),
             **extra,
         }
         if splits == 1:
-            return Schedule((Launch(kernel, grid, ("out", "bias", *inputs), arguments),))
-        launches = Launch(kernel, grid, ("partials", "bias", *inputs), arguments), reduce_launch(problem, splits)
+            return Schedule((Launch(kernel, grid, ("out", *inputs, "bias"), arguments),))
+        launches = (
+            Launch(kernel, grid, ("partials", *inputs), {"bias": None, **arguments}),
+            reduce_launch(problem, splits),
+        )
         return Schedule(launches, {"partials": ((splits, m, n), torch.float32)})
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,13 +12,15 @@ from mxfp4_mm.kernels.convert import quantize_tile
 from mxfp4_mm.kernels.lanes import (
     LanePlan,
     after_loads,
+    fitting_block_k,
     load_columns,
     load_rows,
     mfma_layout,
     scale_layout,
     scaled_mfma,
+    store_tile,
 )
-from mxfp4_mm.kernels.tiles import store_tile, tile_origin
+from mxfp4_mm.kernels.tiles import load_bias, tile_origin
 from mxfp4_mm.schedule import Problem, Schedule
 
 
@@ -29,19 +32,13 @@ def summing_layout(waves: int, rows: int, columns: int) -> Any:
     return gl.BlockedLayout([waves, 1, width], [1, 64 // lanes, lanes], [1, waves, 1], [2, 1, 0])
 
 
-@gluon.jit
-def sum_over_waves(acc: tl.tensor) -> tl.tensor:
-    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]), acc)
-    return gl.sum(lds.load(summing_layout(acc.shape[0], acc.shape[1], acc.shape[2])), 0)
-
-
 @gluon.jit(do_not_specialize=["m"])
 def wave_split_gemm(
     out: tl.tensor,
-    bias: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     m: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -53,23 +50,27 @@ def wave_split_gemm(
     SLICE_K: tl.constexpr,
     STEPS: tl.constexpr,
     GROUP_M: tl.constexpr,
+    WAVES: tl.constexpr,
     MFMA_SIZE: tl.constexpr,
     CONVERT: tl.constexpr,
     XCDS: tl.constexpr,
     B_CACHE: tl.constexpr,
     OUT_CACHE: tl.constexpr,
 ) -> None:
-    WAVES: tl.constexpr = gl.num_warps()
     MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, WAVES, 1, BLOCK_N)
     FLOATS: tl.constexpr = gl.DotOperandLayout(0, MFMA, 32)
     CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
     SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(CODES, [WAVES, BLOCK_M, SLICE_K // WAVES // 2]), 0)
+    TOTAL: tl.constexpr = gl.SliceLayout(0, summing_layout(WAVES, BLOCK_M, BLOCK_N))
     A_SHAPE: tl.constexpr = (WAVES, BLOCK_M, SLICE_K // WAVES)
     B_SHAPE: tl.constexpr = (WAVES, SLICE_K // WAVES, BLOCK_N)
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
 
     m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
     first = gl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
+    across = n0 + gl.arange(0, BLOCK_N, gl.SliceLayout(0, TOTAL))
+    if bias is not None:
+        addend = load_bias(bias, across, N)
     acc = gl.zeros([WAVES, BLOCK_M, BLOCK_N], gl.float32, MFMA)
     for step in range(STEPS):
         rows, columns = (), ()
@@ -78,14 +79,15 @@ def wave_split_gemm(
             rows += (load_rows(a, m, row_stride, column_stride, m0, k0, K, A_SHAPE, FLOATS, RAGGED),)
             columns += (load_columns(b, scales, n0, k0, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
-            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT)
+            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT, WAVES)
             codes = gl.convert_layout(codes, CODES, assert_trivial=True)
             exponents = gl.convert_layout(exponents, SCALES, assert_trivial=True)
             acc = scaled_mfma(codes, exponents, columns[i][0], columns[i][1], acc)
-    total = sum_over_waves(acc)
-    down = gl.arange(0, BLOCK_M, gl.SliceLayout(1, total.type.layout))
-    across = gl.arange(0, BLOCK_N, gl.SliceLayout(0, total.type.layout))
-    store_tile(out, bias, total, m0 + down, n0 + across, m, N, OUT_CACHE)
+    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]), acc)
+    total = gl.sum(lds.load(TOTAL.parent), 0)
+    if bias is not None:
+        total += addend
+    store_tile(out, total, m0, across, m, N, OUT_CACHE)
 
 
 @dataclass(frozen=True)
@@ -98,3 +100,9 @@ class WaveSplitPlan(LanePlan):
 
     def prepare(self, problem: Problem) -> Schedule:
         return self.schedule(wave_split_gemm, problem, ("a", "b", "scales"))
+
+
+def wave_split_plan(block_m: int, block_n: int, k: int, split_k: int = 1) -> WaveSplitPlan:
+    warps = 8 if k > 1536 and split_k == 1 else 4
+    block_k = fitting_block_k(triton.cdiv(k, split_k), 128 * warps, block_m + block_n // 4, block_m * block_n // 64)
+    return WaveSplitPlan(block_m, block_n, block_k, warps, split_k)
