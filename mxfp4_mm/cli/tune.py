@@ -24,6 +24,7 @@ from mxfp4_mm.plan import candidate_plans
 
 FINALISTS = 6
 HEAT_REPEATS = 7
+COMPILE_THREADS = min(os.cpu_count() or 1, 16)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def tune_shape(arch: str, shape: Shape, repeats: int) -> dict[str, Any]:
     calls = {plan: partial(gemm, data[0], data[3], data[4], shape[1], plan=plan) for plan in plans}
 
     # Most of a compile runs outside the GIL. What fails here fails again below, where it is reported.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(COMPILE_THREADS) as pool:
         compiles = as_completed([pool.submit(lambda plan: calls[plan]().shape, plan) for plan in plans])
         list(tqdm(compiles, f"{label}: compiling", len(plans), unit="plan", leave=False, disable=None))
 

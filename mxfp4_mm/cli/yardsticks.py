@@ -30,7 +30,7 @@ def round_to_mxfp4_kernel(
 
 
 def round_to_mxfp4(a: torch.Tensor, block: int, warps: int, overlap: bool) -> torch.Tensor:
-    """Quantize and dequantize a contiguous bfloat16 tensor of ordinary magnitudes, in one launch."""
+    """Quantize and dequantize a contiguous bfloat16 tensor of values below 2^100, in one launch."""
     out = torch.empty_like(a)
     round_to_mxfp4_kernel[(triton.cdiv(a.numel(), block),)](a, out, a.numel() // 32, block, overlap, num_warps=warps)
     return out
