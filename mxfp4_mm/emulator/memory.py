@@ -55,7 +55,7 @@ class GlobalMemory:
         gaps: list[tuple[int, int]] = []
         for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
             if size > 1 and stride > 0:
-                if stride * item > extent:
+                if stride * item > extent or (gaps and stride * item == extent):
                     gaps.insert(0, (stride * item, extent))
                 elif gaps and stride * item % gaps[0][0]:
                     gaps.clear()  # Interleaved dimensions fill each other's gaps.

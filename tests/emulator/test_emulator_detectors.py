@@ -210,7 +210,7 @@ def test_registers_start_poisoned():
 @pytest.mark.parametrize(
     ("asm", "report"),
     [
-        ("v_cubeid_f32 $0, $1, $1, $1", "unknown opcode v_cubeid_f32"),
+        ("v_sin_f32 $0, $1", "unknown opcode v_sin_f32"),
         ("v_add_f32_e64 $0, $1, $1 mul:2", "unknown modifier mul on v_add_f32"),
         ("v_cvt_i32_f32_e64 $0, $1 clamp", "unknown modifier clamp"),
         ("v_mov_b32 $0, src_vccz", "src_vccz"),

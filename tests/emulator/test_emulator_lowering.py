@@ -268,6 +268,24 @@ def test_atomics(dtype):
     assert sorted(tickets.tolist()) == [0, 1, 2, 3, 4]
 
 
+@triton.jit
+def add_under_a_lock(Lock, Total):
+    while tl.atomic_cas(Lock, 0, 1) == 1:
+        pass
+    i = tl.arange(0, 256)
+    tl.store(Total + i, tl.load(Total + i) + i)
+    tl.debug_barrier()
+    tl.atomic_xchg(Lock, 0)
+
+
+@pytest.mark.parametrize("warps", [1, 4])
+def test_workgroups_take_turns_at_a_lock(warps):
+    lock, total = torch.zeros(1, dtype=torch.int32), torch.zeros(256, dtype=torch.int32)
+    with emulate():
+        add_under_a_lock[(5,)](lock, total, num_warps=warps)
+    assert total.tolist() == list(range(0, 5 * 256, 5))
+
+
 def test_a_kernel_that_spills():
     a, b = small_integers(128, 128), small_integers(128, 128)
     c = torch.empty(128, 128)

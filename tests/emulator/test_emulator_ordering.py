@@ -23,6 +23,7 @@ def only_if(condition, program, label="skip"):
         (f"{LOAD}; @; s_waitcnt vmcnt(1); v_mov_b32 v4, v2", "global_store_dword v1, v0, s[2:3]", "s_nop 0"),
         (f"{LOAD}; {LOAD}; s_waitcnt vmcnt(@); v_mov_b32 v4, v2", "0", "1"),
         (f"{LOAD}; s_waitcnt @; v_mov_b32 v4, v2", "vmcnt(0)", "lgkmcnt(0)"),
+        (f"{LOAD}; {f'{LOAD_TOO};' * 62} @; s_waitcnt lgkmcnt(0); v_mov_b32 v4, v2", LOAD_TOO, "s_nop 0"),
         (f"{LOAD}; s_waitcnt @; v_mov_b32 v4, v2", "0x0f70", "0x4f70"),
         (f"{SCALAR_LOAD}; s_load_dword s9, s[0:1], 4; s_waitcnt lgkmcnt(@); s_mov_b32 s10, s8", "0", "1"),
         ("ds_read_b32 v2, v1; @; s_waitcnt lgkmcnt(1); v_mov_b32 v4, v2", "ds_read_b32 v3, v1", SCALAR_LOAD),

@@ -30,6 +30,7 @@ def _immediate(op: Operation) -> int:
 
 
 def _waitcnt(op: Operation) -> Step:
+    """A counter that is not named is encoded as its largest value. No more than that can be in flight."""
     if op.operands:
         bits = _immediate(op)
         vmcnt, lgkmcnt = bits & 15 | bits >> 10 & 48, bits >> 8 & 15
@@ -38,12 +39,9 @@ def _waitcnt(op: Operation) -> Step:
         op.number("expcnt")
 
     def step(waves: Waves) -> None:
-        # A field of all ones means no wait.
-        if vmcnt < 63:
-            waves.counters.wait("vmem", vmcnt)
-        if lgkmcnt < 15:
-            waves.counters.wait("lds", lgkmcnt)
-            waves.counters.wait("smem", lgkmcnt)
+        waves.counters.wait("vmem", vmcnt)
+        waves.counters.wait("lds", lgkmcnt)
+        waves.counters.wait("smem", lgkmcnt)
 
     return step
 

@@ -8,7 +8,7 @@ from ..registers import Array
 from ..waves import Waves
 from .arithmetic import Function, identity
 from .elementwise import Elementwise, clamped, insert
-from .formats import BF8, E8M0, FP4, FP8, field, saturate, to_bits
+from .formats import BF8, E8M0, FP4, FP8, field, high_half, saturate, to_bits
 from .operation import Builder, Operation, Step
 
 
@@ -54,7 +54,7 @@ def _to_fp4(kind: str) -> Builder:
         if kind == "f32":
             low, high, scale = op.source(1, kind), op.source(2, kind), op.source(3, "f32")
         else:
-            low, high, scale = op.source(1, kind), op.source(1, kind, lambda bits: bits >> 16), op.source(2, "f32")
+            low, high, scale = op.source(1, kind), op.source(1, kind, high_half), op.source(2, "f32")
         *halves, odd, upper = op.numbers("op_sel", 4)
         if any(halves):
             raise UnsupportedError(f"unknown modifier on {op.opcode}: the first two entries of op_sel must be 0")

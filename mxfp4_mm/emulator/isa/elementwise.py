@@ -12,7 +12,7 @@ from ..registers import Array
 from ..waves import Waves
 from .arithmetic import Function
 from .dpp import with_dpp
-from .formats import field, saturate, to_bits
+from .formats import field, high_half, saturate, to_bits
 from .operation import Operation, Reader, Step, Writer
 
 _SDWA_FIELDS = {"DWORD": (0, 32), "WORD_0": (0, 16), "WORD_1": (16, 16)} | {f"BYTE_{i}": (8 * i, 8) for i in range(4)}
@@ -53,7 +53,7 @@ class Elementwise:
             indices[-1] = 0
         *halves, result_half = op.numbers("op_sel", len(sources) + 1) if self.op_sel else [0] * (len(sources) + 1)
         readers = [
-            op.source(index, kind, _sdwa_source(op, position, index) if op.is_sdwa else _high if half else None)
+            op.source(index, kind, _sdwa_source(op, position, index) if op.is_sdwa else high_half if half else None)
             for position, (index, kind, half) in enumerate(zip(indices, sources, halves, strict=True))
         ]
         writers = [self._writer(op, results[0], result_half), *(op.result(1, kind) for kind in results[1:])]
@@ -77,10 +77,6 @@ def _step(function: Function, readers: list[Reader], writers: list[Writer]) -> S
             write(waves, each)
 
     return step
-
-
-def _high(bits: Array) -> Array:
-    return bits >> 16
 
 
 def _sdwa_source(op: Operation, position: int, index: int) -> Callable[[Array], Array] | None:

@@ -49,6 +49,10 @@ def saturate(value: Array, kind: str) -> Array:
     return np.clip(value, limits.min, limits.max)
 
 
+def high_half(bits: Array) -> Array:
+    return bits >> 16
+
+
 def field(bits: Array, offset: Array | int, size: Array | int, signed: bool = False) -> Array:
     """`size` bits from `offset` up, extended to the whole word."""
     one = bits.dtype.type(1)

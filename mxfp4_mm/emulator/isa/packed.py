@@ -7,7 +7,7 @@ from ..registers import Array
 from ..waves import Waves
 from .arithmetic import fma
 from .elementwise import Elementwise, clamped, insert
-from .formats import from_bits, to_bits
+from .formats import from_bits, high_half, to_bits
 from .operation import Builder, Operation, Step
 from .vector import ELEMENTWISE
 
@@ -51,9 +51,7 @@ def _mixed_fma(half: int | None) -> Builder:
         op.unit = "valu"
         highs, is_f16 = op.numbers("op_sel", 3), op.numbers("op_sel_hi", 3)
         readers = [
-            op.source(i + 1, "f16", (lambda bits: bits >> 16) if highs[i] else None)
-            if is_f16[i]
-            else op.source(i + 1, "f32")
+            op.source(i + 1, "f16" if is_f16[i] else "f32", high_half if is_f16[i] and highs[i] else None)
             for i in range(3)
         ]
         write = op.result(0, "f32") if half is None else insert(op, "f16", 16 * half, 16)

@@ -22,7 +22,7 @@ def _begin(op: Operation) -> None:
 
 
 def _locate(op: Operation, address: int, last: int, immediate: int) -> Addressing:
-    """A buffer instruction has its data first. The others have their scalar base `last`, after any data."""
+    """Operand `last` is the descriptor, with the lanes' offsets just before it, or else the scalar base."""
     _begin(op)
     if op.opcode.startswith("buffer"):
         return addressing.buffer(op, last - 1, immediate)
