@@ -6,6 +6,7 @@ from backends import SHAPES, assert_right, on_gpu, random_input, shapes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
+from mxfp4_mm.cli.entry import poisoned_allocations
 from mxfp4_mm.cli.options import SHAPE_SETS
 from mxfp4_mm.plan import choose_plan
 from mxfp4_mm.schedule import Problem
@@ -81,12 +82,9 @@ def test_nothing_is_remembered_by_address(backend, shape):
 @shapes
 def test_uninitialised_memory_never_reaches_the_result(backend, shape):
     data = random_input(shape, backend.device)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
+    with poisoned_allocations():
         assert torch.empty(1, device=backend.device).isnan().all()
         output = custom_kernel(data)
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert_right(output, reference.ref_kernel(data))
 
 

@@ -38,7 +38,7 @@ def test_without_a_gpu_check_uses_the_emulator_and_says_so(capsys, monkeypatch):
     ("target", "body", "reason"),
     [
         ("cpu", "return reference.ref_kernel(data) + 1", "elements are wrong"),
-        ("cpu", "return reference.ref_kernel(data) * float('nan')", "is nan"),
+        ("cpu", "return data[0].new_empty(5, 48)", "is nan"),
         ("cpu", "return reference.ref_kernel(data).T", "expected shape"),
         ("cpu", "print('noise')", "expected a tensor, got NoneType"),
         ("cpu", "raise KeyError('no such tile')", "KeyError: 'no such tile'"),

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from mxfp4_mm.cli import options
-from mxfp4_mm.cli.entry import cloned, describe_error, input_for, load_entry, plan_of
+from mxfp4_mm.cli.entry import cloned, describe_error, input_for, load_entry, plan_of, poisoned_allocations
 from mxfp4_mm.cli.machine import describe_versions, require_gpu, software_versions
 from mxfp4_mm.cli.tables import failure_list, markdown_table, shape_label
 from mxfp4_mm.emulator import emulate
@@ -32,7 +32,7 @@ def check_shape(entry: ModuleType, target: str, arch: str, shape: Shape) -> dict
     row: dict[str, Any] = {"shape": list(shape), "kernel": None, "max_error": None}
     try:
         row["kernel"] = plan_of(entry, arch, shape)
-        with contextlib.ExitStack() as stack:
+        with poisoned_allocations(), contextlib.ExitStack() as stack:
             launches = stack.enter_context(emulate()) if target == "gfx950" else []
             output = entry.custom_kernel(cloned(data))
         row["kernel"] = row["kernel"] or " + ".join(launch.name for launch in launches) or None

@@ -1,7 +1,9 @@
 """A leaderboard entry: loading its file, and running it against the reference."""
 
+import contextlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,3 +49,14 @@ def input_for(shape: Shape, device: str) -> input_t:
 
 def cloned(data: input_t) -> Any:
     return tuple(tensor.view(torch.uint8).clone().view(tensor.dtype) for tensor in data)
+
+
+@contextlib.contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """Makes torch.empty fill with NaN. Otherwise a kernel that writes nothing can pass on an earlier call's result."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from mxfp4_mm.cli import options
-from mxfp4_mm.cli.entry import describe_error, input_for
+from mxfp4_mm.cli.entry import describe_error, input_for, poisoned_allocations
 from mxfp4_mm.cli.machine import describe_versions, require_gpu, software_versions
 from mxfp4_mm.cli.tables import shape_label
 from mxfp4_mm.cli.timing import device_times
@@ -46,9 +46,9 @@ def tune_shape(arch: str, shape: Shape, repeats: int) -> dict[str, Any]:
     dropped = []
     for plan in plans:
         try:
-            # The allocator hands the last plan's buffer to this one: spoil it, or an unwritten output would pass.
-            torch.full_like(expected, torch.nan)
-            good, reason = compare(calls[plan](), expected)
+            with poisoned_allocations():
+                output = calls[plan]()
+            good, reason = compare(output, expected)
         except Exception as error:
             good, reason = False, describe_error(error)
         if not good:
