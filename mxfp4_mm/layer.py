@@ -69,11 +69,11 @@ class MXFP4Linear(nn.Module):
         return cls.from_packed(*quantize(linear.weight), linear.bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        buffers: Any = self._buffers  # Three lookups through Module.__getattr__ would cost more than all the checks.
-        codes, scales, bias = buffers["_codes"], buffers["_scales"], self._parameters["bias"]
+        buffers: Any = self._buffers  # Module.__getattr__ would cost more than all the checks.
+        codes, scales = buffers["_codes"], buffers["_scales"]
         if codes.dtype != torch.uint8:
             raise TypeError(f"the packed weight was cast to {codes.dtype}: use .to(dtype), as .type() casts integers")
-        return shuffled_linear(x, codes, scales, self.out_features, self.in_features, bias)
+        return shuffled_linear(x, codes, scales, self.out_features, self.in_features, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
