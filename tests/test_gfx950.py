@@ -129,6 +129,16 @@ def test_zero_tiny_and_huge_groups_are_exact(plan):
     assert expected[3:].any(dim=1).all() and torch.equal(output, expected)
 
 
+def test_a_store_behind_a_branch_leaves_the_product_whole(monkeypatch):
+    monkeypatch.setenv("AMDGCN_USE_BUFFER_OPS", "0")
+    assert_right(*multiply(DotScaledPlan(16, 128, 256), random_matrix(5, 512, 0), random_matrix(256, 512, 1)))
+
+
+def test_no_convert_writes_a_register_that_an_mfma_has_in_flight():
+    plan = WaveSplitPlan(16, 16, 8192, warps=16)  # So short of registers that each is used again at once.
+    assert_right(*multiply(plan, random_matrix(16, 7168, 0), random_matrix(16, 7168, 1)))
+
+
 @pytest.mark.parametrize("plan", FIRSTS, ids=str)
 def test_a_new_m_needs_no_new_kernel(plan, monkeypatch):
     b = torch.eye(64)

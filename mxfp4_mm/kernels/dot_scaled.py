@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.kernels.convert import quantize_tile
+from mxfp4_mm.kernels.fence import asm_fence
 from mxfp4_mm.kernels.quantize_once import quantize_first
 from mxfp4_mm.kernels.software import software_dot
 from mxfp4_mm.kernels.tiles import Gfx950Plan, TiledPlan, load_bias, result_offsets, tile_origin
@@ -104,6 +105,9 @@ def dot_scaled_gemm(
             if FUSED:
                 a_codes, a_exponents = quantize_tile(x, CONVERT, WAVES)
             acc = tl.dot_scaled(a_codes, a_exponents, "e2m1", b_codes, b_exponents, "e2m1", acc)
+    if CONVERT != "software":
+        # LLVM would sink the last MFMAs into a masked store's branch, where they read the lanes that it turns off.
+        acc = asm_fence(acc)
     columns = n0 + tl.arange(0, BLOCK_N)
     if bias is not None:
         acc += load_bias(bias, columns, N)

@@ -111,12 +111,6 @@ def load_columns(
     return codes, exponents
 
 
-@gluon.jit
-def after_loads(x: tl.tensor) -> tl.tensor:
-    """x, through an empty asm that no load may cross. Left alone, LLVM sinks each load to its use and waits there."""
-    return gl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
-
-
 @tl.core.builtin
 def scaled_mfma(
     a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scales: tl.tensor, acc: tl.tensor, _semantic: Any = None
@@ -137,7 +131,7 @@ def store_tile(
     N: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> None:
-    """A buffer store needs no branch. LLVM would sink the MFMAs into one, and they read the lanes that it turns off."""
+    """A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into."""
     rows = m0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
     offsets, inside = result_offsets(out, rows, columns, m, N)
     gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, offsets, inside, CACHE)

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.kernels.convert import quantize_tile
-from mxfp4_mm.kernels.lanes import after_loads
+from mxfp4_mm.kernels.fence import asm_fence
 from mxfp4_mm.schedule import Launch, Problem, Schedule
 
 
@@ -30,7 +30,7 @@ def quantize_groups(
     row, group = place // (K // 32), place % (K // 32)
     k = group * 32 + gl.arange(0, 32, gl.SliceLayout(0, FLOATS))[None, :]
     x = gl.amd.cdna4.buffer_load(a, gl.minimum(row, m - 1) * row_stride + k * column_stride)
-    codes, exponents = quantize_tile(after_loads(x), CONVERT, 4)
+    codes, exponents = quantize_tile(asm_fence(x), CONVERT, 4)
 
     byte = gl.program_id(0) * 4096 + gl.arange(0, 256, gl.SliceLayout(1, CODES))[:, None] * 16
     offsets = byte + gl.arange(0, 16, gl.SliceLayout(0, CODES))[None, :]

@@ -9,9 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.kernels.convert import quantize_tile
+from mxfp4_mm.kernels.fence import asm_fence
 from mxfp4_mm.kernels.lanes import (
     LanePlan,
-    after_loads,
     fitting_block_k,
     load_columns,
     load_rows,
@@ -84,19 +84,22 @@ def shared_rows_gemm(
     acc = gl.zeros([1, BLOCK_M, BLOCK_N], gl.float32, MFMA)
     for step in range(STEPS):
         k0 = first + step * BLOCK_K
-        rows, columns, lds, shared = (), (), (), ()
+        rows: tl.tuple = ()
+        columns: tl.tuple = ()
+        lds: tl.tuple = ()
+        shared: tl.tuple = ()
         # Loads return in order. With A's first, it is quantized while B is still on its way.
         for i in gl.static_range(0, BLOCK_K, SLICE_K):
             rows += (load_rows(a, m, row_stride, column_stride, m0, k0 + i, K, A_SHAPE, FLOATS, RAGGED),)
         for i in gl.static_range(0, BLOCK_K, SLICE_K):
             columns += (load_columns(b, scales, n0, k0 + i, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
-            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT, WAVES)
+            codes, exponents = quantize_tile(asm_fence(rows[i]), CONVERT, WAVES)
             codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, CODES_LDS, codes)
             lds += ((codes_lds, gl.allocate_shared_memory(gl.uint8, exponents.shape, SCALES_LDS, exponents)),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
             shared += ((lds[i][0].load(CODES), lds[i][1].load(SCALES)),)
-        acc = after_loads(acc)
+        acc = asm_fence(acc)  # LDS has latency too.
         for i in gl.static_range(BLOCK_K // SLICE_K):
             acc = scaled_mfma(shared[i][0], shared[i][1], columns[i][0], columns[i][1], acc)
     total = gl.convert_layout(acc.reshape(BLOCK_M, BLOCK_N), TOTAL, assert_trivial=True)

@@ -9,9 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.kernels.convert import quantize_tile
+from mxfp4_mm.kernels.fence import asm_fence
 from mxfp4_mm.kernels.lanes import (
     LanePlan,
-    after_loads,
     fitting_block_k,
     load_columns,
     load_rows,
@@ -73,13 +73,14 @@ def wave_split_gemm(
         addend = load_bias(bias, across, N)
     acc = gl.zeros([WAVES, BLOCK_M, BLOCK_N], gl.float32, MFMA)
     for step in range(STEPS):
-        rows, columns = (), ()
+        rows: tl.tuple = ()
+        columns: tl.tuple = ()
         for i in gl.static_range(BLOCK_K // SLICE_K):
             k0 = first + step * BLOCK_K + i * SLICE_K
             rows += (load_rows(a, m, row_stride, column_stride, m0, k0, K, A_SHAPE, FLOATS, RAGGED),)
             columns += (load_columns(b, scales, n0, k0, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
-            codes, exponents = quantize_tile(after_loads(rows[i]), CONVERT, WAVES)
+            codes, exponents = quantize_tile(asm_fence(rows[i]), CONVERT, WAVES)
             codes = gl.convert_layout(codes, CODES, assert_trivial=True)
             exponents = gl.convert_layout(exponents, SCALES, assert_trivial=True)
             acc = scaled_mfma(codes, exponents, columns[i][0], columns[i][1], acc)

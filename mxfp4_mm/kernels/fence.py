@@ -1,0 +1,13 @@
+"""Holds LLVM's code motion back on gfx950, at the cost of no instruction."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def asm_fence(x: tl.tensor) -> tl.tensor:
+    """x, through an empty asm. Earlier loads and the work that makes x stay before it, and the uses of x after it.
+
+    Left alone, LLVM sinks each load to its first use, and the wave then waits for memory once per load.
+    """
+    return tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
