@@ -14,14 +14,19 @@ def custom_kernel(data: input_t) -> output_t:
 
 # Everything below is written by tools/bundle.py. Edit the files that it names, then run it again.
 import functools
+import importlib.util
 import math
 import torch
 import triton
 import triton.language as tl
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, field, fields, replace
 from torch.nn.functional import pad
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.runtime import driver
 from typing import Any, ClassVar, NamedTuple
 
@@ -51,7 +56,39 @@ RANKED_SHAPES: dict[Shape, int] = {
     (256, 3072, 1536): 7856,
 }
 
-GFX950: dict[Shape, Entry] = {}
+# True keeps gfx950 on the plain tl.dot_scaled GEMM for every shape, with GFX950_PLAIN in place of GFX950_GLUON.
+GFX950_USE_PLAIN = False
+
+# fmt: off
+# Chosen by instruction counts. Not timed on an MI355X.
+GFX950_GLUON: dict[Shape, Entry] = {
+    (4, 2880, 512):    {"kernel": "wave_split", "block_m": 16, "block_n": 32, "block_k": 512},
+    (16, 2112, 7168):  {"kernel": "wave_split", "block_m": 16, "block_n": 64, "block_k": 1024,
+                        "split_k": 7, "b_cache": ".cg"},
+    (32, 4096, 512):   {"kernel": "wave_split", "block_m": 16, "block_n": 32, "block_k": 512, "b_cache": ".cg"},
+    (32, 2880, 512):   {"kernel": "wave_split", "block_m": 16, "block_n": 32, "block_k": 512},
+    (64, 7168, 2048):  {"kernel": "shared_rows", "block_m": 16, "block_n": 128, "block_k": 2048,
+                        "warps": 8, "b_cache": ".cg"},
+    (256, 3072, 1536): {"kernel": "shared_rows", "block_m": 16, "block_n": 256, "block_k": 1536,
+                        "warps": 8, "group_lanes": 2},
+}
+
+# The tiles of a public entry that ranked on an MI355X (ihamzazam/amd-mi355x-kernels).
+GFX950_PLAIN: dict[Shape, Entry] = {
+    (4, 2880, 512):    {"kernel": "dot_scaled", "block_m": 4, "block_n": 128, "block_k": 256, "waves_per_eu": 1},
+    (16, 2112, 7168):  {"kernel": "dot_scaled", "block_m": 16, "block_n": 128, "block_k": 512,
+                        "split_k": 14, "b_cache": ".cg", "waves_per_eu": 3},
+    (32, 4096, 512):   {"kernel": "dot_scaled", "block_m": 16, "block_n": 32, "block_k": 256,
+                        "stages": 3, "b_cache": ".cg", "waves_per_eu": 3},
+    (32, 2880, 512):   {"kernel": "dot_scaled", "block_m": 8, "block_n": 128, "block_k": 256, "waves_per_eu": 2},
+    (64, 7168, 2048):  {"kernel": "dot_scaled", "block_m": 16, "block_n": 128, "block_k": 256,
+                        "b_cache": ".cg", "waves_per_eu": 2},
+    (256, 3072, 1536): {"kernel": "dot_scaled", "block_m": 16, "block_n": 256, "block_k": 512,
+                        "warps": 8, "waves_per_eu": 2},
+}
+# fmt: on
+
+GFX950 = GFX950_PLAIN if GFX950_USE_PLAIN else GFX950_GLUON
 
 SM90: dict[Shape, Entry] = {}
 
@@ -294,25 +331,29 @@ class TorchPlan(Plan):
 
 # ======================================================================================================================
 # mxfp4_mm/kernels/convert.py
-# Quantizes a tile of A that is in registers. Triton and Gluon kernels share this code.
+# Quantizes a tile of A in registers, with gfx950's convert. Triton and Gluon kernels share this code.
 # ======================================================================================================================
-def convert_asm(source: str, operands: int) -> str:
-    """Assembly that fills four words with codes. Its inputs are `operands` values a byte, then the divisors.
+@triton.constexpr_function
+def convert_asm(operands: int, words: int) -> str:
+    """Assembly that fills `words` registers with codes. Its inputs are `operands` values a byte, then the divisors.
 
-    A convert's result needs one wait state before the next convert into that word, so the four words take turns.
+    A convert's result needs one wait state before the next convert into that word, so the words take turns.
     An MFMA needs two, and the compiler cannot see into the string: hence the closing s_nop.
     """
+    opcode = "v_cvt_scalef32_pk_fp4_f32" if operands == 2 else "v_cvt_scalef32_pk_fp4_bf16"
     lines = []
     for byte in range(4):
-        for word in range(4):
-            inputs = [4 * (1 + byte * operands + operand) + word for operand in range(operands)]
-            registers = ", ".join(f"${index}" for index in (word, *inputs, 4 * (1 + 4 * operands) + word))
-            lines.append(f"v_cvt_scalef32_pk_fp4_{source} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
-    return "\n".join([*lines, "s_nop 1"])
+        for word in range(words):
+            places = [0, *range(1 + byte * operands, 1 + (byte + 1) * operands), 1 + 4 * operands]
+            registers = ", ".join([f"${place * words + word}" for place in places])
+            lines.append(f"{opcode} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
+    return ("\n" if words > 1 else "\ns_nop 0\n").join(lines) + "\ns_nop 1"
 
 
-CONVERT_F32_ASM = tl.constexpr(convert_asm("f32", 2))
-CONVERT_BF16_ASM = tl.constexpr(convert_asm("bf16", 1))
+@triton.constexpr_function
+def convert_constraints(inputs: int, words: int) -> str:
+    """Each word overwrites its first input. Any other register might be one that an MFMA in flight has yet to write."""
+    return ",".join(["=&v"] * words + [f"{word}" for word in range(words)] + ["v"] * ((inputs - 1) * words))
 
 
 @triton.constexpr_function
@@ -349,47 +390,50 @@ def split_fours(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tenso
 
 
 @triton.jit
-def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The uint8 codes [..., k / 2] and scales [..., k / 32] of a tile [..., k], by gfx950's convert."""
+def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The uint8 codes [..., k / 2] and scales [..., k / 32] of a tile [..., k] that WAVES waves hold."""
+    WORDS: tl.constexpr = 4 if tile.numel >= 2048 * WAVES else 2 if tile.numel >= 1024 * WAVES else 1  # in a lane
     x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)
-    # Splitting the divisors as x is split gives them the same layout.
-    divisors = split_fours(split_pairs(tl.broadcast(exponents[:, None] << 23, x)[0])[0])[0]
     if CONVERT == "bf16" and x.dtype == tl.bfloat16:
         low, high = split_pairs(x.to(tl.uint16, bitcast=True).to(tl.uint32))
-        p0, p1, p2, p3 = split_fours(low | (high << 16))
-        inputs = [p0, p1, p2, p3, divisors]
-        words = tl.inline_asm_elementwise(CONVERT_BF16_ASM, "=&v," * 4 + "v," * 19 + "v", inputs, tl.uint32, True, 4)
+        pairs = low | (high << 16)
+        # Read as a float32, a pair is its high half with extra bits too low to change the scale.
+        exponents = scale_exponents(tl.join(pairs << 16, pairs).to(tl.float32, bitcast=True).reshape(x.shape))
+        inputs = split_fours(pairs)
     else:
+        exponents = scale_exponents(x)
         low, high = split_pairs(x.to(tl.float32))
         l0, l1, l2, l3 = split_fours(low)
         h0, h1, h2, h3 = split_fours(high)
-        inputs = [l0, h0, l1, h1, l2, h2, l3, h3, divisors]
-        words = tl.inline_asm_elementwise(CONVERT_F32_ASM, "=&v," * 4 + "v," * 35 + "v", inputs, tl.uint32, True, 4)
+        inputs = (l0, h0, l1, h1, l2, h2, l3, h3)
+    # Splitting the divisors as x is split gives them the same layout.
+    inputs += (split_fours(split_pairs(tl.broadcast(exponents[:, None] << 23, x)[0])[0])[0],)
+    ASM: tl.constexpr = convert_asm(len(inputs) // 4, WORDS)
+    words = tl.inline_asm_elementwise(ASM, convert_constraints(len(inputs), WORDS), inputs, tl.uint32, True, WORDS)
     even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
     codes = tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
     return codes.reshape(narrow_shape(tile.shape, 2)), exponents.to(tl.uint8).reshape(narrow_shape(tile.shape, 32))
 
 
+# ======================================================================================================================
+# mxfp4_mm/kernels/fence.py
+# Holds LLVM's code motion back on gfx950, at the cost of no instruction.
+# ======================================================================================================================
 @triton.jit
-def round_tile(tile: tl.tensor) -> tl.tensor:
-    """The values that a tile has in MXFP4, as bfloat16, which holds them exactly. This needs no FP4 hardware."""
-    x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)[:, None]
-    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
-    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
-    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
-    scales = tl.maximum(exponents << 23, 0x400000).to(tl.float32, bitcast=True)  # 2^-127 is subnormal.
-    return (((scaled + shift) - shift) * scales).to(tl.bfloat16).reshape(tile.shape)
+def asm_fence(x: tl.tensor) -> tl.tensor:
+    """x, through an empty asm. Earlier loads and the work that makes x stay before it, and the uses of x after it.
+
+    Left alone, LLVM sinks each load to its first use, and the wave then waits for memory once per load.
+    """
+    return tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
 
 
 # ======================================================================================================================
 # mxfp4_mm/kernels/quantize_once.py
-# Quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each of them.
+# gfx950: quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each.
 # ======================================================================================================================
-@triton.jit(do_not_specialize=["m"])
-def quantize_rows(
+@gluon.jit(do_not_specialize=["m"])
+def quantize_groups(
     a: tl.tensor,
     a_codes: tl.tensor,
     a_scales: tl.tensor,
@@ -397,30 +441,86 @@ def quantize_rows(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     K: tl.constexpr,
-    BLOCK: tl.constexpr,
     CONVERT: tl.constexpr,
+    SHUFFLE: tl.constexpr,
 ) -> None:
-    groups = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]  # Counted over the whole of A.
-    rows, columns = groups // (K // 32), groups % (K // 32) * 32 + tl.arange(0, 32)[None, :]
-    inside = rows < m
-    codes, scales = quantize_tile(tl.load(a + (rows * row_stride + columns * column_stride), inside), CONVERT)
-    tl.store(a_codes + (groups * 16 + tl.arange(0, 16)[None, :]), codes, inside)
-    tl.store(a_scales + groups, scales, inside)
+    """Each of 256 lanes takes one group. SHUFFLE lays the scales out as B's are."""
+    FLOATS: tl.constexpr = gl.BlockedLayout([1, 32], [64, 1], [4, 1], [1, 0])
+    CODES: tl.constexpr = gl.BlockedLayout([1, 16], [64, 1], [4, 1], [1, 0])
+    place = gl.program_id(0) * 256 + gl.arange(0, 256, gl.SliceLayout(1, FLOATS))[:, None]
+    row, group = place // (K // 32), place % (K // 32)
+    k = group * 32 + gl.arange(0, 32, gl.SliceLayout(0, FLOATS))[None, :]
+    x = gl.amd.cdna4.buffer_load(a, gl.minimum(row, m - 1) * row_stride + k * column_stride)
+    codes, exponents = quantize_tile(asm_fence(x), CONVERT, 4)
+
+    byte = gl.program_id(0) * 4096 + gl.arange(0, 256, gl.SliceLayout(1, CODES))[:, None] * 16
+    offsets = byte + gl.arange(0, 16, gl.SliceLayout(0, CODES))[None, :]
+    gl.amd.cdna4.buffer_store(gl.convert_layout(codes, CODES), a_codes, offsets, byte < m * (K // 2))
+    if SHUFFLE:
+        place = row // 32 * ((K + 255) // 256 * 256) + row % 16 * 4 + row // 16 % 2
+        place += group // 8 * 256 + group % 4 * 64 + group // 4 % 2 * 2
+    gl.amd.cdna4.buffer_store(gl.convert_layout(exponents, FLOATS), a_scales, place, row < m)
+
+
+def quantize_launch(problem: Problem, convert: str, shuffle: bool) -> Launch:
+    row_stride, column_stride = problem.a_strides
+    arguments = {"m": problem.m, "row_stride": row_stride, "column_stride": column_stride, "K": problem.k}
+    return Launch(
+        quantize_groups,
+        (triton.cdiv(problem.m * problem.k // 32, 256),),
+        ("a", "a_codes", "a_scales"),
+        {**arguments, "CONVERT": convert, "SHUFFLE": shuffle, "num_warps": 4},
+    )
 
 
 def quantize_first(problem: Problem, convert: str, then: Schedule) -> Schedule:
     """`then`, after a launch that fills the scratch "a_codes" [M, K / 2] and "a_scales" [M, K / 32]."""
-    m, k, block = problem.m, problem.k, 256
-    row_stride, column_stride = problem.a_strides
-    arguments = {"m": m, "row_stride": row_stride, "column_stride": column_stride}
-    launch = Launch(
-        quantize_rows,
-        (triton.cdiv(m * k // 32, block),),
-        ("a", "a_codes", "a_scales"),
-        {**arguments, "K": k, "BLOCK": block, "CONVERT": convert, "num_warps": 4},
-    )
+    m, k = problem.m, problem.k
     scratch = {"a_codes": ((m, k // 2), torch.uint8), "a_scales": ((m, k // 32), torch.uint8)}
-    return Schedule((launch, *then.launches), {**scratch, **then.scratch})
+    return Schedule((quantize_launch(problem, convert, False), *then.launches), {**scratch, **then.scratch})
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/software.py
+# Quantizes and multiplies with no FP4 hardware. MXFP4 values are exact in bfloat16, so the product is a bf16 dot.
+#
+# Triton's own emulation of tl.dot_scaled will not do: it reads scale byte 0 as zero, and lacks FP4 x FP4 on gfx942.
+# ======================================================================================================================
+@triton.jit
+def scale_values(exponents: tl.tensor) -> tl.tensor:
+    """E8M0 to float32. The top bit of the mantissa makes byte 0 the subnormal 2^-127, and byte 255 a NaN."""
+    bits = exponents.to(tl.uint32) << 23
+    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_tile(tile: tl.tensor) -> tl.tensor:
+    """The values that a tile has in MXFP4."""
+    x = tile.reshape(tile.numel // 32, 32)
+    exponents = scale_exponents(x)[:, None]
+    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
+    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
+    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
+    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
+
+
+@triton.jit
+def decode_nibbles(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """The values of the low four bits. Spread over a float16's fields, a code reads as 2^-14 times its value."""
+    bits = codes.to(tl.uint16)
+    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
+    return ((small * 16384.0).to(tl.float32) * scales).to(tl.bfloat16)
+
+
+@triton.jit
+def software_dot(x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """acc + quantize(x) @ B, for B's codes [k / 2, n] and scales [n, k / 32]."""
+    scales = scale_values(exponents).trans()[:, None, :]
+    scales = scales.broadcast_to(scales.shape[0], 16, scales.shape[2]).reshape(codes.shape)
+    even, odd = split_pairs(round_tile(x))
+    acc = tl.dot(even, decode_nibbles(codes, scales), acc)
+    return tl.dot(odd, decode_nibbles(codes >> 4, scales), acc)
 
 
 # ======================================================================================================================
@@ -444,7 +544,7 @@ def reduce_partials(
         total += tl.load(partials + (split * size + index), inside)
     if bias is not None:
         total += tl.load(bias + index % N).to(tl.float32)
-    tl.store(out + index, total.to(out.dtype.element_ty), inside)
+    tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier=".wt")
 
 
 def reduce_launch(problem: Problem, splits: int) -> Launch:
@@ -456,7 +556,7 @@ def reduce_launch(problem: Problem, splits: int) -> Launch:
 
 # ======================================================================================================================
 # mxfp4_mm/kernels/tiles.py
-# What the tiled GEMMs share: their options, which tile a workgroup takes, and how it writes that tile.
+# What the tiled GEMMs share: their options, which tile a workgroup takes, and where its result goes.
 # ======================================================================================================================
 @triton.jit
 def tile_origin(
@@ -484,25 +584,21 @@ def tile_origin(
 
 
 @triton.jit
-def store_tile(
-    out: tl.tensor,
-    bias: tl.tensor,
-    acc: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    m: tl.tensor,
-    N: tl.constexpr,
-    CACHE: tl.constexpr,
-) -> None:
-    """Write a tile of the result or, if `out` is float32, of this split's partial sum."""
-    if out.dtype.element_ty == tl.float32:
-        out += tl.program_id(1) * m * N
-    elif bias is not None:
-        acc += tl.load(bias + tl.minimum(columns, N - 1)).to(tl.float32)[None, :]
+def load_bias(bias: tl.tensor, columns: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return tl.load(bias + tl.minimum(columns, N - 1))[None, :]
+
+
+@triton.jit
+def result_offsets(
+    out: tl.tensor, rows: tl.tensor, columns: tl.tensor, m: tl.tensor, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a tile goes in the result, or in the float32 partials [splits, M, N], and what of it lies inside."""
     inside = (rows < m)[:, None]
-    if N % acc.shape[1] != 0:
+    if N % columns.shape[0] != 0:
         inside &= (columns < N)[None, :]
-    tl.store(out + (rows[:, None] * N + columns[None, :]), acc.to(out.dtype.element_ty), inside, cache_modifier=CACHE)
+    if out.dtype.element_ty == tl.float32:
+        rows += tl.program_id(1) * m
+    return rows[:, None] * N + columns[None, :], inside
 
 
 @dataclass(frozen=True)
@@ -528,6 +624,9 @@ class TiledPlan(Plan):
         if isinstance(value, float) or value not in allowed:
             raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
 
+    def tiles(self, m: int, n: int) -> int:
+        return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n))
+
     def steps(self, k: int) -> int:
         """How many steps of block_k a workgroup takes."""
         return int(triton.cdiv(triton.cdiv(k, self.block_k), self.split_k))
@@ -537,10 +636,10 @@ class TiledPlan(Plan):
         return {"CONVERT": "software", "XCDS": 1, "B_CACHE": "", "OUT_CACHE": ""}
 
     def schedule(self, kernel: Any, problem: Problem, inputs: tuple[str, ...], **extra: Any) -> Schedule:
-        """Launch `kernel(out, bias, *inputs, ...)` over the tiles, and the reduce kernel if K is split."""
+        """Launch `kernel(out, *inputs, bias, ...)` over the tiles, and the reduce kernel if K is split."""
         m, n, k = problem[:3]
         splits = triton.cdiv(k, self.steps(k) * self.block_k)
-        grid = (triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n), splits)
+        grid = (self.tiles(m, n), splits)
         arguments = {
             "m": m,
             "row_stride": problem.a_strides[0],
@@ -552,13 +651,17 @@ class TiledPlan(Plan):
             "BLOCK_K": self.block_k,
             "STEPS": self.steps(k),
             "GROUP_M": self.group_m,
+            "WAVES": self.warps,
             "num_warps": self.warps,
             **self.options(),
             **extra,
         }
         if splits == 1:
-            return Schedule((Launch(kernel, grid, ("out", "bias", *inputs), arguments),))
-        launches = Launch(kernel, grid, ("partials", "bias", *inputs), arguments), reduce_launch(problem, splits)
+            return Schedule((Launch(kernel, grid, ("out", *inputs, "bias"), arguments),))
+        launches = (
+            Launch(kernel, grid, ("partials", *inputs), {"bias": None, **arguments}),
+            reduce_launch(problem, splits),
+        )
         return Schedule(launches, {"partials": ((splits, m, n), torch.float32)})
 
 
@@ -637,11 +740,11 @@ def load_weight_tile(
 @triton.jit(do_not_specialize=["m"])
 def dot_scaled_gemm(
     out: tl.tensor,
-    bias: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
     a_scales: tl.tensor,
+    bias: tl.tensor,
     m: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -652,12 +755,14 @@ def dot_scaled_gemm(
     BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
     GROUP_M: tl.constexpr,
+    WAVES: tl.constexpr,
     CONVERT: tl.constexpr,
     XCDS: tl.constexpr,
     B_CACHE: tl.constexpr,
     OUT_CACHE: tl.constexpr,
 ) -> None:
-    """`a` holds floats if `a_scales` is None, and their codes otherwise."""
+    """`a` holds floats, or their codes and then `a_scales` their scales. For floats, `a_scales` goes unread."""
+    FUSED: tl.constexpr = a.dtype.element_ty != tl.uint8
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
     m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
     rows = tl.minimum(m0 + tl.arange(0, BLOCK_M), m - 1)  # Rows past the end repeat the last, and are not stored.
@@ -665,19 +770,26 @@ def dot_scaled_gemm(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(STEPS):
         k0 = first + step * BLOCK_K
-        if a_scales is None:
+        if FUSED:
             x = load_span(a + rows * row_stride, k0, column_stride, BLOCK_K, K, RAGGED, "")
         else:
             a_codes = load_span(a + rows * (K // 2), k0 // 2, 1, BLOCK_K // 2, K // 2, RAGGED, "")
             a_exponents = load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, "")
         b_codes, b_exponents = load_weight_tile(b, scales, n0, k0, N, K, BLOCK_N, BLOCK_K, RAGGED, B_CACHE)
-        if CONVERT == "software":  # Without FP4 hardware the product is in bf16, so A need never be packed.
-            acc = tl.dot_scaled(round_tile(x), None, "bf16", b_codes, b_exponents, "e2m1", acc)
+        if CONVERT == "software":
+            acc = software_dot(x, b_codes, b_exponents, acc)
         else:
-            if a_scales is None:
-                a_codes, a_exponents = quantize_tile(x, CONVERT)
+            if FUSED:
+                a_codes, a_exponents = quantize_tile(x, CONVERT, WAVES)
             acc = tl.dot_scaled(a_codes, a_exponents, "e2m1", b_codes, b_exponents, "e2m1", acc)
-    store_tile(out, bias, acc, m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N), m, N, OUT_CACHE)
+    if CONVERT != "software":
+        # LLVM would sink the last MFMAs into a masked store's branch, where they read the lanes that it turns off.
+        acc = asm_fence(acc)
+    columns = n0 + tl.arange(0, BLOCK_N)
+    if bias is not None:
+        acc += load_bias(bias, columns, N)
+    offsets, inside = result_offsets(out, m0 + tl.arange(0, BLOCK_M), columns, m, N)
+    tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=OUT_CACHE)
 
 
 @dataclass(frozen=True)
@@ -695,8 +807,7 @@ class PortablePlan(TiledPlan):
         self.require("stages", range(1, 5))
 
     def prepare(self, problem: Problem) -> Schedule:
-        inputs = ("a", "b", "scales")
-        return self.schedule(dot_scaled_gemm, problem, inputs, a_scales=None, num_stages=self.stages)
+        return self.schedule(dot_scaled_gemm, problem, ("a", "b", "scales", "scales"), num_stages=self.stages)
 
 
 @dataclass(frozen=True)
@@ -723,22 +834,504 @@ class DotScaledPlan(Gfx950Plan, PortablePlan):
         return quantize_first(problem, self.convert, gemm)
 
 
+def quantize_once_plan(m: int, n: int) -> DotScaledPlan:
+    """The largest tile that still gives most of gfx950's 256 CUs one."""
+    shapes = ((128, 128, 256), (64, 128, 256), (32, 128, 512), (32, 64, 512))
+    # With two waves to a SIMD, the compiler leaves the sums in place instead of copying them to and from AGPRs.
+    plans = [DotScaledPlan(*shape, waves_per_eu=2, quantize_once=True) for shape in shapes]
+    return next((plan for plan in plans if plan.tiles(m, n) >= 192 and plan.block_m < 2 * m), plans[-1])
+
+
+# ======================================================================================================================
+# mxfp4_mm/fallback.py
+# AMD's assembly GEMM from aiter, for large shapes on gfx950. aiter is optional, and imported only when needed.
+# ======================================================================================================================
+@functools.cache
+def aiter_gemm() -> Callable[..., torch.Tensor] | None:
+    """aiter.gemm_a4w4, or None. PyPI has an unrelated package of the same name, which lacks it."""
+    if importlib.util.find_spec("aiter") is None:
+        return None
+    try:
+        import aiter
+    except Exception as error:  # Importing it runs a compiler, which can fail in any way.
+        warnings.warn(f"aiter failed to import, so large shapes will run in Triton: {error!r}", stacklevel=2)
+        return None
+    return getattr(aiter, "gemm_a4w4", None)
+
+
+def aiter_is_safe(m: int, n: int, k: int) -> bool:
+    """It multiplies by the scales' padding, and is reported wrong for a narrow N with few rows."""
+    return k % 256 == 0 and n % 16 == 0 and not (n <= 128 and 2 <= m <= 64)
+
+
+def launches_reach_a_gpu() -> bool:
+    """False where a stand-in for Triton's driver serves CPU tensors, which aiter cannot."""
+    active = driver._active
+    return active is not None and active.get_active_torch_device().type == "cuda"
+
+
+def aiter_can_run(m: int, n: int, k: int) -> bool:
+    return aiter_is_safe(m, n, k) and launches_reach_a_gpu() and aiter_gemm() is not None
+
+
+@dataclass(frozen=True)
+class AiterPlan(Plan):
+    """Our quantizer, as aiter's turns NaN into a number, then aiter's GEMM. A bias or fp16 takes our GEMM."""
+
+    kernel = "aiter"
+
+    def prepare(self, problem: Problem) -> Schedule | Runner:
+        m, n, k = problem[:3]
+        if not aiter_is_safe(m, n, k):
+            raise ValueError(
+                f"aiter's GEMM is not safe for M, N, K = {m}, {n}, {k}: "
+                "it needs K % 256 == 0, N % 16 == 0, and N > 128 if 2 <= M <= 64"
+            )
+        if problem.has_bias or problem.dtype != torch.bfloat16:  # It writes only bf16, and takes no [N] bias.
+            return quantize_once_plan(m, n).prepare(problem)
+        multiply = aiter_gemm()
+        if multiply is None:
+            raise RuntimeError("the aiter plan needs AMD's aiter (github.com/ROCm/aiter), which is not installed")
+        launch = quantize_launch(problem, "f32", shuffle=True)
+        fp4, e8m0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+
+        def run(a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            a_codes = torch.empty(m, k // 2, dtype=torch.uint8, device=a.device)
+            a_scales = torch.empty(shuffled_scales_shape(m, k), dtype=torch.uint8, device=a.device)
+            launch.kernel[launch.grid](a, a_codes, a_scales, **launch.arguments)
+            # aiter reads N and the strides from the shapes.
+            b, scales = b.view(fp4).view(n, k // 2), scales.view(e8m0).view(-1, k // 32)
+            return multiply(a_codes.view(fp4), b, a_scales.view(e8m0), scales, dtype=torch.bfloat16, bpreshuffle=True)
+
+        return run
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/lanes.py
+# What the Gluon kernels for gfx950 share: operands in the lanes where the scaled MFMA wants them.
+#
+# A lane holds one scale group of one row or column: 16 bytes of codes, and their scale. Tensors have a leading
+# dimension, `parts`, for the waves that split K: A is [parts, rows, k] and B is [parts, k, columns].
+# ======================================================================================================================
+@gluon.constexpr_function
+def mfma_layout(size: int, parts: int, across: int, block_n: int) -> Any:
+    """Waves as `parts` of K by `across` N. A word of B's scales spans 32 columns, so those stay in one wave."""
+    tiles = 2 if size == 16 and block_n >= 32 * across else 1
+    return gl.amd.AMDMFMALayout(4, [size, size, 2048 // size], True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
+
+
+@gluon.constexpr_function
+def scale_layout(codes: Any, operand: int) -> Any:
+    """The layout [parts, rows or columns, groups] that puts each scale in the lane that has its codes."""
+    side, k = (1, 2) if operand == 0 else (2, 1)
+    registers, lanes, waves, shape = [
+        [[basis[0], basis[side], basis[k] // 16] for basis in bases]
+        for bases in (codes.reg_bases[4:], codes.lane_bases, codes.warp_bases, [codes.shape])
+    ]
+    return gl.DistributedLinearLayout(registers, lanes, waves, [], shape[0])
+
+
+@gluon.jit
+def axis_index(SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """0 to SIZE along one axis of a three-dimensional layout."""
+    LOW: tl.constexpr = 1 if AXIS == 0 else 0
+    HIGH: tl.constexpr = 1 if AXIS == 2 else 2
+    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)
+
+
+@gluon.jit
+def k_index(
+    k0: tl.tensor, PARTS: tl.constexpr, SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    return k0 + axis_index(PARTS, 0, LAYOUT) * SIZE + axis_index(SIZE, AXIS, LAYOUT)
+
+
+@gluon.jit
+def load_rows(
+    a: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    m0: tl.tensor,
+    k0: tl.tensor,
+    K: tl.constexpr,
+    SHAPE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """A tile of A. Rows past the end repeat the last, and columns past the end are zero."""
+    rows = gl.minimum(m0 + axis_index(SHAPE[1], 1, LAYOUT), m - 1)
+    k = k_index(k0, SHAPE[0], SHAPE[2], 2, LAYOUT)
+    return gl.amd.cdna4.buffer_load(a, rows * row_stride + k * column_stride, k < K if RAGGED else None)
+
+
+@gluon.jit
+def load_columns(
+    b: tl.tensor,
+    scales: tl.tensor,
+    n0: tl.tensor,
+    k0: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SHAPE: tl.constexpr,
+    MFMA: tl.constexpr,
+    RAGGED: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of B's codes and scales. The shuffle is the MFMA's lane order: a wave's load is 1 KB without a gap."""
+    PARTS: tl.constexpr = SHAPE[0]
+    BYTES: tl.constexpr = SHAPE[1] // 2
+    COLUMNS: tl.constexpr = SHAPE[2]
+    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16)
+    SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(CODES, [PARTS, BYTES, COLUMNS]), 1)
+
+    # Each scale is cut from the word that holds it, and the compiler merges the loads of one word.
+    n, group = axis_index(COLUMNS, 1, SCALES), k_index(0, PARTS, BYTES // 16, 2, SCALES)
+    if COLUMNS < 32:  # A tile smaller than the shuffle's blocks of 32 x 256 may start inside one.
+        n += n0 % 32
+    if PARTS * BYTES < 128:
+        group += k0 // 32 % 8
+    block = k0 // 256 + group // 8
+    word = (n0 // 32 + n // 32) * ((K + 255) // 256 * 64) + block * 64 + group % 4 * 16 + n % 16
+    inside = block < (K + 255) // 256 if RAGGED else None
+    words = gl.amd.cdna4.buffer_load(scales.to(gl.pointer_type(gl.uint32)), word, inside, cache=CACHE)
+    exponents = (words >> (group // 4 % 2 * 16 + n // 16 % 2 * 8)).to(gl.uint8)
+    if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
+        exponents = gl.where(block * 8 + group % 8 < K // 32, exponents, 0)
+
+    n, byte = axis_index(COLUMNS, 2, CODES), k_index(0, PARTS, BYTES, 1, CODES)
+    panel = n0 // 16 + n // 16
+    if (N + 15) // 16 * 16 % COLUMNS != 0:
+        panel = gl.minimum(panel, (N - 1) // 16)
+    offsets = panel * (8 * K) + n % 16 * 16 + (k0 * 8 + byte // 16 * 256 + byte % 16)
+    codes = gl.amd.cdna4.buffer_load(b, offsets, k0 // 2 + byte < K // 2 if RAGGED else None, cache=CACHE)
+    return codes, exponents
+
+
+@tl.core.builtin
+def scaled_mfma(
+    a: tl.tensor, a_scales: tl.tensor, b: tl.tensor, b_scales: tl.tensor, acc: tl.tensor, _semantic: Any = None
+) -> tl.tensor:
+    """gl.amd.cdna4.mfma_scaled for FP4. In Triton 3.6 that wrapper refuses a leading dimension; the op takes one."""
+    fp4 = ir.ScaleDotElemTypeTY.E2M1
+    operands = a.handle, a_scales.handle, fp4, b.handle, b_scales.handle, fp4
+    return gl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
+
+
+@gluon.jit
+def store_tile(
+    out: tl.tensor,
+    total: tl.tensor,
+    m0: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> None:
+    """A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into."""
+    rows = m0 + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
+    offsets, inside = result_offsets(out, rows, columns, m, N)
+    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, offsets, inside, CACHE)
+
+
+@dataclass(frozen=True)
+class LanePlan(Gfx950Plan):
+    """A step issues all of its loads before it waits. Tensors are powers of two, so it takes block_k in slices."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("block_m", (16, 32, 64))
+        self.require("block_k", range(128, 8193, 128))
+
+    def slice_k(self) -> int:
+        return self.block_k & -self.block_k
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"SLICE_K": self.slice_k(), "MFMA_SIZE": self.mfma}
+
+
+def fitting_block_k(k: int, unit: int, unit_registers: int, sum_registers: int) -> int:
+    """The multiple of `unit` that covers k in the fewest and fullest steps whose loads fit in a lane's registers."""
+    most = max(1, (176 - sum_registers) // unit_registers)  # Of 256. Quantizing and addresses take the rest.
+    return unit * min(range(1, most + 1), key=lambda units: triton.cdiv(k, unit * units) * (units + 1))
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/shared_rows.py
+# gfx950, more rows: a workgroup quantizes its rows of A once into LDS, and its waves split N.
+# ======================================================================================================================
+@gluon.constexpr_function
+def quantizing_layout(waves: int, k: int, group_lanes: int) -> Any:
+    """Lanes run along a row of A, so that a wave reads whole cache lines."""
+    width = 32 // group_lanes
+    lanes = min(64, k // width)
+    along = min(waves, k // width // lanes)
+    return gl.BlockedLayout([1, 1, width], [1, 64 // lanes, lanes], [1, waves // along, along], [2, 1, 0])
+
+
+@gluon.constexpr_function
+def reading_order(layout: Any) -> Any:
+    """An LDS layout in which each lane of `layout` finds up to 16 bytes together, next to its neighbour's."""
+    return gl.SharedLinearLayout(layout.reg_bases[:4] + layout.lane_bases + layout.reg_bases[4:])
+
+
+@gluon.jit(do_not_specialize=["m"])
+def shared_rows_gemm(
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLICE_K: tl.constexpr,
+    STEPS: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    WAVES: tl.constexpr,
+    MFMA_SIZE: tl.constexpr,
+    CONVERT: tl.constexpr,
+    XCDS: tl.constexpr,
+    B_CACHE: tl.constexpr,
+    OUT_CACHE: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+) -> None:
+    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, 1, WAVES, BLOCK_N)
+    FLOATS: tl.constexpr = quantizing_layout(WAVES, SLICE_K, GROUP_LANES)
+    CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
+    SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(CODES, [1, BLOCK_M, SLICE_K // 2]), 0)
+    CODES_LDS: tl.constexpr = gl.SwizzledSharedLayout(16, 1, 16, [2, 1, 0])
+    SCALES_LDS: tl.constexpr = reading_order(SCALES)
+    TOTAL: tl.constexpr = gl.SliceLayout(0, MFMA)
+    A_SHAPE: tl.constexpr = (1, BLOCK_M, SLICE_K)
+    B_SHAPE: tl.constexpr = (1, SLICE_K, BLOCK_N)
+    RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
+
+    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
+    first = gl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
+    across = n0 + gl.arange(0, BLOCK_N, gl.SliceLayout(0, TOTAL))
+    if bias is not None:
+        addend = load_bias(bias, across, N)
+    acc = gl.zeros([1, BLOCK_M, BLOCK_N], gl.float32, MFMA)
+    for step in range(STEPS):
+        k0 = first + step * BLOCK_K
+        rows: tl.tuple = ()
+        columns: tl.tuple = ()
+        lds: tl.tuple = ()
+        shared: tl.tuple = ()
+        # Loads return in order. With A's first, it is quantized while B is still on its way.
+        for i in gl.static_range(0, BLOCK_K, SLICE_K):
+            rows += (load_rows(a, m, row_stride, column_stride, m0, k0 + i, K, A_SHAPE, FLOATS, RAGGED),)
+        for i in gl.static_range(0, BLOCK_K, SLICE_K):
+            columns += (load_columns(b, scales, n0, k0 + i, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            codes, exponents = quantize_tile(asm_fence(rows[i]), CONVERT, WAVES)
+            codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, CODES_LDS, codes)
+            lds += ((codes_lds, gl.allocate_shared_memory(gl.uint8, exponents.shape, SCALES_LDS, exponents)),)
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            shared += ((lds[i][0].load(CODES), lds[i][1].load(SCALES)),)
+        acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            acc = scaled_mfma(shared[i][0], shared[i][1], columns[i][0], columns[i][1], acc)
+    total = gl.convert_layout(acc.reshape(BLOCK_M, BLOCK_N), TOTAL, assert_trivial=True)
+    if bias is not None:
+        total += addend
+    store_tile(out, total, m0, across, m, N, OUT_CACHE)
+
+
+@dataclass(frozen=True)
+class SharedRowsPlan(LanePlan):
+    kernel = "shared_rows"
+    group_lanes: int = 1  # More lanes to a group of A spread a small slice over all waves, for a cross-lane max.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("block_n", range(self.mfma * self.warps, 257))  # Whole MFMAs for every wave.
+        self.require("group_lanes", (1, 2, 4))
+
+    def prepare(self, problem: Problem) -> Schedule:
+        return self.schedule(shared_rows_gemm, problem, ("a", "b", "scales"), GROUP_LANES=self.group_lanes)
+
+
+def shared_rows_plan(block_m: int, block_n: int, warps: int, k: int, split_k: int = 1) -> SharedRowsPlan:
+    registers = block_m + block_n // warps
+    block_k = fitting_block_k(triton.cdiv(k, split_k), 512, registers, block_m * block_n // (64 * warps))
+    plan = SharedRowsPlan(block_m, block_n, block_k, warps, split_k)
+    return replace(plan, group_lanes=triton.cdiv(64 * warps, block_m * plan.slice_k() // 32))
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/wave_split.py
+# gfx950, few rows: the waves of a workgroup split K, work in registers alone, and sum once through LDS.
+# ======================================================================================================================
+@gluon.constexpr_function
+def summing_layout(waves: int, rows: int, columns: int) -> Any:
+    """Spreads a tile over the workgroup, with every wave's part of an element in one lane."""
+    width = max(1, min(4, rows * columns // (64 * waves)))
+    lanes = min(64, columns // width)
+    return gl.BlockedLayout([waves, 1, width], [1, 64 // lanes, lanes], [1, waves, 1], [2, 1, 0])
+
+
+@gluon.jit(do_not_specialize=["m"])
+def wave_split_gemm(
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLICE_K: tl.constexpr,
+    STEPS: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    WAVES: tl.constexpr,
+    MFMA_SIZE: tl.constexpr,
+    CONVERT: tl.constexpr,
+    XCDS: tl.constexpr,
+    B_CACHE: tl.constexpr,
+    OUT_CACHE: tl.constexpr,
+) -> None:
+    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, WAVES, 1, BLOCK_N)
+    FLOATS: tl.constexpr = gl.DotOperandLayout(0, MFMA, 32)
+    CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
+    SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(CODES, [WAVES, BLOCK_M, SLICE_K // WAVES // 2]), 0)
+    TOTAL: tl.constexpr = gl.SliceLayout(0, summing_layout(WAVES, BLOCK_M, BLOCK_N))
+    A_SHAPE: tl.constexpr = (WAVES, BLOCK_M, SLICE_K // WAVES)
+    B_SHAPE: tl.constexpr = (WAVES, SLICE_K // WAVES, BLOCK_N)
+    RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
+
+    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
+    first = gl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
+    across = n0 + gl.arange(0, BLOCK_N, gl.SliceLayout(0, TOTAL))
+    if bias is not None:
+        addend = load_bias(bias, across, N)
+    acc = gl.zeros([WAVES, BLOCK_M, BLOCK_N], gl.float32, MFMA)
+    for step in range(STEPS):
+        rows: tl.tuple = ()
+        columns: tl.tuple = ()
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            k0 = first + step * BLOCK_K + i * SLICE_K
+            rows += (load_rows(a, m, row_stride, column_stride, m0, k0, K, A_SHAPE, FLOATS, RAGGED),)
+            columns += (load_columns(b, scales, n0, k0, N, K, B_SHAPE, MFMA, RAGGED, B_CACHE),)
+        for i in gl.static_range(BLOCK_K // SLICE_K):
+            codes, exponents = quantize_tile(asm_fence(rows[i]), CONVERT, WAVES)
+            codes = gl.convert_layout(codes, CODES, assert_trivial=True)
+            exponents = gl.convert_layout(exponents, SCALES, assert_trivial=True)
+            acc = scaled_mfma(codes, exponents, columns[i][0], columns[i][1], acc)
+    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]), acc)
+    total = gl.sum(lds.load(TOTAL.parent), 0)
+    if bias is not None:
+        total += addend
+    store_tile(out, total, m0, across, m, N, OUT_CACHE)
+
+
+@dataclass(frozen=True)
+class WaveSplitPlan(LanePlan):
+    kernel = "wave_split"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("block_k", range(128 * self.warps, 8193, 128 * self.warps))  # Whole MFMAs for every wave.
+
+    def prepare(self, problem: Problem) -> Schedule:
+        return self.schedule(wave_split_gemm, problem, ("a", "b", "scales"))
+
+
+def wave_split_plan(block_m: int, block_n: int, k: int, split_k: int = 1) -> WaveSplitPlan:
+    warps = 8 if k > 1536 and split_k == 1 else 4
+    block_k = fitting_block_k(triton.cdiv(k, split_k), 128 * warps, block_m + block_n // 4, block_m * block_n // 64)
+    return WaveSplitPlan(block_m, block_n, block_k, warps, split_k)
+
+
 # ======================================================================================================================
 # mxfp4_mm/gpus/gfx950.py
-# gfx950 (MI350X, MI355X): which kernel and tile suit a shape.
+# gfx950 (MI350X, MI355X): which kernel and tile suit a shape. The rules come from counts, not from timings.
 # ======================================================================================================================
-GFX950_PLANS: tuple[type[Plan], ...] = (DotScaledPlan, PortablePlan)
+GFX950_PLANS: tuple[type[Plan], ...] = (WaveSplitPlan, SharedRowsPlan, DotScaledPlan, PortablePlan, AiterPlan)
+GFX950_CUS = 256
+
+
+def gfx950_splits(tiles: int, k: int, least_k: int) -> int:
+    """As many parts of K as fill the CUs. Only a long K repays the second launch."""
+    return max(1, min(GFX950_CUS // tiles, k // least_k, 16)) if k > 4096 else 1
+
+
+def gfx950_plain_plan(m: int, n: int, k: int) -> Gfx950Plan:
+    plan = DotScaledPlan(16, 128, 256, waves_per_eu=2)
+    if m > 64 and plan.tiles(m, n) > 2 * GFX950_CUS:
+        return quantize_once_plan(m, n)
+    return replace(plan, split_k=gfx950_splits(plan.tiles(m, n), k, 512))
+
+
+def gfx950_gluon_plan(m: int, n: int, k: int) -> Gfx950Plan:
+    """The smallest tile that leaves no CU two workgroups, as a CU's time follows the bytes that it loads."""
+    down = triton.cdiv(m, 16)
+    if k <= 512 and down * triton.cdiv(n, 32) <= 2 * GFX950_CUS:
+        return wave_split_plan(16, 32, k)
+    tiles = down * triton.cdiv(n, 64)
+    if (split_k := gfx950_splits(tiles, k, 1024)) > 2:
+        return wave_split_plan(16, 64, k, split_k)
+    plans = [
+        *(wave_split_plan(16, block_n, k) for block_n in (16, 32, 64)),
+        *(shared_rows_plan(16, block_n, 8, k) for block_n in (128, 256)),
+        shared_rows_plan(32 if m > 16 else 16, 256, 8, k),
+    ]
+    # Every tile across N quantizes its rows again. With many rows and tiles, a launch that does it once costs less.
+    beyond = quantize_once_plan(m, n) if m > 64 else plans[-1]
+    return next((plan for plan in plans if plan.tiles(m, n) <= GFX950_CUS), beyond)
 
 
 def gfx950_heuristic(m: int, n: int, k: int) -> Plan:
-    if m > 256:
-        return DotScaledPlan(128, 128, 256, quantize_once=True)
-    tiles = triton.cdiv(m, 16) * triton.cdiv(n, 128)
-    return DotScaledPlan(16, 128, 256, split_k=max(1, min(256 // tiles, 16)) if k > 2048 else 1)
+    if m > 256 and n > 256:
+        return AiterPlan() if aiter_can_run(m, n, k) else quantize_once_plan(m, n)
+    return gfx950_plain_plan(m, n, k) if GFX950_USE_PLAIN else gfx950_gluon_plan(m, n, k)
+
+
+def gfx950_tiles(m: int, n: int, k: int) -> list[Gfx950Plan]:
+    """The Gluon kernels' tiles that give a fair share of the CUs work, and none much more than the others."""
+    plans: list[Gfx950Plan] = []
+    for block_m in (16, 32) if m > 16 else (16,):
+        for block_n in (16, 32, 64, 128, 256):
+            split_k = gfx950_splits(triton.cdiv(m, block_m) * triton.cdiv(n, block_n), k, 512)
+            if block_m * block_n <= 2048:
+                plans.append(wave_split_plan(block_m, block_n, k))
+                if split_k > 1:
+                    plans.append(wave_split_plan(block_m, block_n, k, split_k))
+            if block_n >= 64:
+                plans.append(shared_rows_plan(block_m, block_n, min(8, block_n // 16), k, split_k))
+    return [plan for plan in plans if GFX950_CUS // 6 <= plan.tiles(m, n) * plan.split_k <= 3 * GFX950_CUS // 2]
 
 
 def gfx950_candidates(m: int, n: int, k: int) -> list[Plan]:
-    return [gfx950_heuristic(m, n, k)]
+    """Every fair tile with both converts, then the choices that public entries disagree on, one at a time."""
+    usual, plain, once = gfx950_gluon_plan(m, n, k), gfx950_plain_plan(m, n, k), quantize_once_plan(m, n)
+    if entry := GFX950_PLAIN.get((m, n, k)):
+        tile: dict[str, Any] = {key: value for key, value in entry.items() if key != "kernel"}
+        plain = DotScaledPlan(**tile)
+    tiles = [usual, plain, once, *gfx950_tiles(m, n, k)]
+    plans: list[Plan] = [replace(plan, convert=convert) for plan in tiles for convert in ("f32", "bf16")]
+    changes: list[dict[str, Any]] = [{"b_cache": ".cg"}, {"b_cache": ".cg", "convert": "bf16"}, {"out_cache": ""}]
+    changes += [{"xcds": 8}, {"group_m": 4}] if m > usual.block_m else [{"xcds": 8}]
+    if isinstance(usual, SharedRowsPlan):
+        changes.append({"group_lanes": 4})
+    plans += [replace(usual, **change) for change in changes]
+    if m > 16:
+        wide = wave_split_plan(32, 32, k) if k <= 512 else shared_rows_plan(32, 128, 4, k)
+        plans += [replace(wide, mfma=32), replace(once, mfma=32)]
+    if aiter_can_run(m, n, k):
+        plans.append(AiterPlan())
+    return list(dict.fromkeys(plans))
 
 
 # ======================================================================================================================
