@@ -1,7 +1,6 @@
 """AMD's assembly GEMM from aiter, for large shapes on gfx950. aiter is optional, and imported only when needed."""
 
 import functools
-import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable
@@ -22,10 +21,11 @@ def aiter_gemm() -> Callable[..., torch.Tensor] | None:
     if importlib.util.find_spec("aiter") is None:
         return None
     try:
-        return getattr(importlib.import_module("aiter"), "gemm_a4w4", None)
+        import aiter
     except Exception as error:  # Importing it runs a compiler, which can fail in any way.
         warnings.warn(f"aiter failed to import, so large shapes will run in Triton: {error!r}", stacklevel=2)
         return None
+    return getattr(aiter, "gemm_a4w4", None)
 
 
 def aiter_is_safe(m: int, n: int, k: int) -> bool:

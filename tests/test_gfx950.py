@@ -129,6 +129,15 @@ def test_zero_tiny_and_huge_groups_are_exact(plan):
     assert expected[3:].any(dim=1).all() and torch.equal(output, expected)
 
 
+@pytest.mark.parametrize("plan", FIRSTS, ids=str)
+def test_the_least_scale_of_b_is_not_zero_and_the_greatest_is_nan(plan):
+    b = torch.eye(64) * 2.0**-126
+    b[9, 40] = torch.nan
+    output, expected = multiply(plan, random_matrix(5, 64, 0) * 2.0**120, b)
+    assert expected.isnan().sum() == 5 and expected[:, 10:].any()
+    torch.testing.assert_close(output, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_store_behind_a_branch_leaves_the_product_whole(monkeypatch):
     monkeypatch.setenv("AMDGCN_USE_BUFFER_OPS", "0")
     assert_right(*multiply(DotScaledPlan(16, 128, 256), random_matrix(5, 512, 0), random_matrix(256, 512, 1)))

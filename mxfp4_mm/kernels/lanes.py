@@ -90,7 +90,7 @@ def load_columns(
 
     # Each scale is cut from the word that holds it, and the compiler merges the loads of one word.
     n, group = axis_index(COLUMNS, 1, SCALES), k_index(0, PARTS, BYTES // 16, 2, SCALES)
-    if COLUMNS < 32:
+    if COLUMNS < 32:  # A tile smaller than the shuffle's blocks of 32 x 256 may start inside one.
         n += n0 % 32
     if PARTS * BYTES < 128:
         group += k0 // 32 % 8

@@ -99,7 +99,7 @@ def shared_rows_gemm(
             lds += ((codes_lds, gl.allocate_shared_memory(gl.uint8, exponents.shape, SCALES_LDS, exponents)),)
         for i in gl.static_range(BLOCK_K // SLICE_K):
             shared += ((lds[i][0].load(CODES), lds[i][1].load(SCALES)),)
-        acc = asm_fence(acc)  # LDS has latency too.
+        acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
         for i in gl.static_range(BLOCK_K // SLICE_K):
             acc = scaled_mfma(shared[i][0], shared[i][1], columns[i][0], columns[i][1], acc)
     total = gl.convert_layout(acc.reshape(BLOCK_M, BLOCK_N), TOTAL, assert_trivial=True)
