@@ -23,10 +23,12 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, field, fields, replace
+from operator import itemgetter
 from torch.nn.functional import pad
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 from triton.runtime import driver
 from typing import Any, ClassVar, NamedTuple
 
@@ -284,6 +286,11 @@ class Plan(ABC):
     def prepare(self, problem: Problem) -> Schedule | Runner:
         """Describe the Triton launches that solve the problem, or return a function that solves it."""
 
+    def require(self, name: str, allowed: Container[int | str]) -> None:
+        value = getattr(self, name)
+        if isinstance(value, float) or value not in allowed:
+            raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
+
     def entry(self) -> dict[str, str | int]:
         """This plan as configs.py spells it, with defaults left out."""
         defaults = {option.name: option.default for option in fields(self)}
@@ -536,22 +543,29 @@ def reduce_partials(
     N: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
     total = tl.load(partials + index, inside)
     for split in tl.static_range(1, SPLITS):  # Unrolled, so that every load is in flight before the first sum.
         total += tl.load(partials + (split * size + index), inside)
     if bias is not None:
         total += tl.load(bias + index % N).to(tl.float32)
-    tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier=".wt")
+    tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier="" if OVERLAP else ".wt")
 
 
-def reduce_launch(problem: Problem, splits: int) -> Launch:
-    """The launch that sums the float32 scratch "partials" [splits, M, N] and the bias into "out"."""
-    size, block = problem.m * problem.n, 256
-    arguments = {"size": size, "N": problem.n, "SPLITS": splits, "BLOCK": block, "num_warps": 1}
-    return Launch(reduce_partials, (triton.cdiv(size, block),), ("partials", "bias", "out"), arguments)
+def reduce_launch(problem: Problem, splits: int, overlap: bool = False) -> Launch:
+    """The launch that sums the float32 scratch "partials" [splits, M, N] and the bias into "out".
+
+    With `overlap`, for Hopper, it starts while the GEMM still runs, and waits for it on the GPU.
+    """
+    size, block = problem.m * problem.n, 512 if overlap else 256
+    arguments = {"size": size, "N": problem.n, "SPLITS": splits, "BLOCK": block, "OVERLAP": overlap}
+    options = {"num_warps": 4, "launch_pdl": True} if overlap else {"num_warps": 1}
+    return Launch(reduce_partials, (triton.cdiv(size, block),), ("partials", "bias", "out"), arguments | options)
 
 
 # ======================================================================================================================
@@ -618,11 +632,6 @@ class TiledPlan(Plan):
         self.require("warps", (1, 2, 4, 8, 16))
         self.require("split_k", range(1, 65))
         self.require("group_m", range(1, 65))
-
-    def require(self, name: str, allowed: Container[int | str]) -> None:
-        value = getattr(self, name)
-        if isinstance(value, float) or value not in allowed:
-            raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
 
     def tiles(self, m: int, n: int) -> int:
         return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n))
@@ -1335,6 +1344,874 @@ def gfx950_candidates(m: int, n: int, k: int) -> list[Plan]:
 
 
 # ======================================================================================================================
+# mxfp4_mm/kernels/hopper_values.py
+# MXFP4 values as bf16 pairs, for Hopper's tensor cores, which have no FP4.
+#
+# Tiles are [rows, 4, x]: a step of 128 along K is four scale groups, one for each lane of a quad. Pair 4w + j of a
+# group holds its elements 8w + j and 8w + j + 4. A and B permute K alike, so the product does not change.
+#
+# MXFP4 reaches beyond bf16's largest value, and bf16's subnormals reach below MXFP4's smallest. So A is held at 2^-1 of
+# its value and B at 2^-5, where every value is exact, and sums are multiplied by SUM_SCALE.
+# ======================================================================================================================
+SUM_SCALE = gl.constexpr(64.0)
+BOTH_EXPONENTS = gl.constexpr(0x00800080)  # e times this is 2^(e - 127) in both halves of a register.
+
+# Moves each nibble's sign to bit 15 and its magnitude to bits 8 to 6, two nibbles a shift. That is the bf16 for
+# 2^-126 of its value: E2M1's subnormal lands on a subnormal.
+SPREAD_NIBBLES = gl.constexpr(
+    "{.reg .b32 x, y;"
+    "shl.b32 x, $4, 2; shl.b32 y, $4, 8; lop3.b32 $1, x, y, 0x01dc01dc, 0xe4; shl.b32 $0, $1, 4;"
+    "shr.u32 x, $4, 6; lop3.b32 $3, x, $4, 0x01dc01dc, 0xe4; shl.b32 $2, $3, 4;"
+    + "".join(f"and.b32 ${pair}, ${pair}, 0x81c081c0;" for pair in range(4))
+    + "}"
+)
+
+# Rounds half-scale values to half the E2M1 grid. With u = x, or 0.75 of its sign if that is larger, the bf16 step of
+# x - 64u is the grid's step at x, and its ties go to the even code. Nothing needs a clamp: |x| < 3.5 rounds to <= 3.
+ROUND_TO_GRID = gl.constexpr(
+    "{.reg .b32 u, c, t;"
+    "mov.b32 c, 0x3f403f40; max.xorsign.abs.bf16x2 u, $1, c;"
+    "mov.b32 c, 0xc280c280; fma.rn.bf16x2 t, u, c, $1;"
+    "mov.b32 c, 0x42804280; fma.rn.bf16x2 $0, u, c, t;}"
+)
+
+
+@gluon.jit
+def pair_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
+
+
+@gluon.jit
+def pair_amax(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("max.xorsign.abs.bf16x2 $0, $1, $2;", "=r,r,r", [x, y], gl.int32, True, 1)
+
+
+@gluon.jit
+def pair_of_scale(exponent: tl.tensor) -> tl.tensor:
+    """2^(exponent - 127) twice. Exponent 0 is a subnormal, and 255 gives infinity."""
+    return gl.maximum(exponent * BOTH_EXPONENTS, 0x00400040)
+
+
+@gluon.jit
+def as_bf16_words(x: tl.tensor) -> tl.tensor:
+    """[rows, 4, 32] of A as [rows, 4, 16] registers."""
+    if x.dtype == gl.float16:  # Rounding to odd keeps a value on its side of every threshold of the quantizer.
+        wide = x.to(gl.float32).to(gl.int32, bitcast=True)
+        x = ((wide | ((wide & 0xFFFF) + 0xFFFF)) >> 16).to(gl.int16).to(gl.bfloat16, bitcast=True)
+    low, high = gl.split(x.reshape(x.shape[0], 4, 16, 2))
+    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def quantize_pairs(x: tl.tensor) -> tl.tensor:
+    """[rows, 4, 32] of A to [rows, 4, 16] pairs of its MXFP4 values. NaN and Inf come out as NaN."""
+    ROWS: tl.constexpr = x.shape[0]
+    low, high = gl.split(as_bf16_words(x).reshape(ROWS, 4, 4, 2, 2).permute(0, 1, 2, 4, 3))
+    even, odd = gl.inline_asm_elementwise(
+        "prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;",
+        "=&r,=&r,r,r",
+        [low, high],
+        (gl.int32,) * 2,
+        True,
+        1,
+    )
+    pairs = gl.join(even, odd).reshape(ROWS, 4, 16)
+    amax = gl.reduce(pairs, 2, pair_amax) & 0x7FFF7FFF
+    exponent = gl.maximum(((gl.maximum(amax >> 16, amax & 0xFFFF) + 0x20) >> 7) - 2, 0)[:, :, None]
+    halves = pair_product(pairs, pair_of_scale(253 - exponent))
+    rounded = gl.inline_asm_elementwise(ROUND_TO_GRID, "=r,r", [halves], gl.int32, True, 1)
+    return pair_product(rounded, pair_of_scale(exponent))
+
+
+@gluon.jit
+def decode_pairs(words: tl.tensor, exponent: tl.tensor, ANY_SCALE: tl.constexpr) -> tl.tensor:
+    """[rows, 4, x] words of B's codes and their [rows, 4, 1] scale bytes to [rows, 4, 4x] pairs.
+
+    Without ANY_SCALE, one multiply does the work of two, and a scale byte above 133 gives NaN or Inf.
+    """
+    p0, p1, p2, p3 = gl.inline_asm_elementwise(SPREAD_NIBBLES, "=&r,=&r,=&r,=&r,r", [words], (gl.int32,) * 4, True, 1)
+    pairs = gl.join(gl.join(p0, p2), gl.join(p1, p3)).reshape(words.shape[0], 4, words.shape[2] * 4)
+    if ANY_SCALE:
+        pairs = pair_product(pairs, (127 + 121) * BOTH_EXPONENTS)
+        scale = gl.inline_asm_elementwise(  # 0 x scale + scale turns byte 255's infinity into NaN.
+            "fma.rn.bf16x2 $0, $1, $2, $1;", "=r,r,r", [pair_of_scale(exponent), 0], gl.int32, True, 1
+        )
+    else:
+        scale = (gl.minimum(exponent, 134) + 121) * BOTH_EXPONENTS
+    scale = gl.convert_layout(scale.reshape(words.shape[0], 4), gl.SliceLayout(2, pairs.type.layout), True)
+    return pair_product(pairs, scale[:, :, None])
+
+
+@gluon.jit
+def as_operand(pairs: tl.tensor) -> tl.tensor:
+    """Relabel [rows, 4, x] pairs as the [rows, 8x] matrix that an MMA sees in those registers."""
+    low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.bfloat16,) * 2, True, 1)
+    return gl.join(low, high).permute(0, 2, 1, 3).reshape(pairs.shape[0], pairs.shape[2] * 8)
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_tiles.py
+# What the Hopper kernels share: which lane holds what, and how a tile of A is read and a tile of C written.
+# ======================================================================================================================
+@gluon.constexpr_function
+def quad_layout(rows: int, width: int, warp_rows: int, teams: int) -> Any:
+    """[rows, 4, width] as an MMA wants it: a quad has a row, and each of its lanes one scale group.
+
+    A warp has `warp_rows` consecutive rows, and `teams` sets of warps cover all rows.
+    """
+
+    def doublings(start: int, stop: int) -> list[int]:
+        return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+    registers = [[0, 0, x] for x in doublings(1, width)] + [[row, 0, 0] for row in doublings(8, warp_rows)]
+    lanes = [[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
+    warps = [[row, 0, 0] for row in doublings(warp_rows, rows)] + [[0, 0, 0] for _ in doublings(1, teams)]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, 4, width])
+
+
+@gluon.jit
+def quad_indices(ROWS: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The row, the scale group and the place in it of each element of [ROWS, 4, WIDTH]."""
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
+    group = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    place = gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    return row, group, place
+
+
+@gluon.jit
+def thread_indices() -> tl.tensor:
+    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def ptx(CODE: tl.constexpr) -> None:
+    gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def keep_loads_above() -> None:
+    """ptxas sinks loads to their uses, which chains their latencies. It moves nothing across this no-op."""
+    ptx("pmevent 0;")
+
+
+@gluon.jit
+def let_next_kernel_start() -> None:
+    ptx("griddepcontrol.launch_dependents;")
+
+
+@gluon.jit
+def tile_columns(tile: tl.tensor, n0: tl.tensor) -> tl.tensor:
+    """The result's column for each row of a tile of sums, which the MMAs leave transposed."""
+    return n0 + gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def write_sums(
+    out: tl.tensor,
+    bias: tl.tensor,
+    acc: tl.tensor,
+    m0: tl.tensor,
+    n0: tl.tensor,
+    m: tl.tensor,
+    N: tl.constexpr,
+    COALESCE: tl.constexpr,
+) -> None:
+    """Write [columns, rows] sums to the result or, if `out` is float32, to this split's partial sum."""
+    c = acc * SUM_SCALE
+    if out.dtype.element_ty == gl.float32:
+        out += gl.program_id(1) * m * N
+    elif bias is not None:
+        c += gl.load(bias + gl.minimum(tile_columns(c, n0), N - 1)).to(gl.float32)
+    c = c.to(out.dtype.element_ty)
+    if COALESCE:  # Through shared memory, for 16-byte stores.
+        c = gl.convert_layout(c, gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1]))
+    rows, columns = m0 + gl.arange(0, c.shape[1], gl.SliceLayout(0, c.type.layout))[None, :], tile_columns(c, n0)
+    inside = rows < m
+    if N % acc.shape[0] != 0:
+        inside &= columns < N
+    gl.store(out + (rows * N + columns), c, inside)
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_lanes.py
+# Hopper, few rows: one launch in which a lane owns a scale group and the warps of a block split K.
+#
+# Both operands go from global memory to `mma.sync` in registers, with B as the 16-row operand. The only shared memory
+# and the only barrier are those of the final sum.
+# ======================================================================================================================
+@gluon.jit
+def warp_slices(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Indices of a [warps x ROWS, 4, WIDTH] tile in which every warp has the same rows and its own four groups."""
+    ALL: tl.constexpr = gl.num_warps() * ROWS
+    row, group, place = quad_indices(ALL, WIDTH, quad_layout(ALL, WIDTH, ROWS, 1))
+    return row % ROWS, row // ROWS * 4 + group, place
+
+
+@gluon.jit
+def load_a_groups(
+    a: tl.tensor,
+    rows_left: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    g0: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tensor:
+    """Rows past the end repeat the last, and groups past the end are zero."""
+    row, group, place = warp_slices(BLOCK_M, 32)
+    offsets = gl.minimum(row, rows_left - 1) * row_stride + (group * 32 + place) * column_stride
+    inside = group < K // 32 - g0 if K % (128 * gl.num_warps()) else True
+    return gl.load(a + g0 * 32 * column_stride + offsets, inside, 0)
+
+
+@gluon.jit
+def load_b_groups(
+    b: tl.tensor,
+    scales: tl.tensor,
+    n0: tl.tensor,
+    g0: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Words of codes and scale bytes. Groups past the end get scale byte 0, never the padding."""
+    row, group, word = warp_slices(BLOCK_N, 4)
+    inside = group < K // 32 - g0 if K % (128 * gl.num_warps()) else True
+    strip = gl.minimum(row // 16, (N - 1 - n0) // 16) if N % BLOCK_N else row // 16
+    b = b.to(gl.pointer_type(gl.int32)) + (n0 * (K // 8) + g0 * 64)
+    words = gl.load(b + (strip * (2 * K) + group * 64 + row % 16 * 4 + word), inside, eviction_policy=EVICTION)
+
+    PITCH: tl.constexpr = (K + 255) // 256 * 256
+    scales += n0 // 32 * PITCH + n0 // 16 % 2 + g0 * 32
+    of_row = row // 32 * PITCH + row % 16 * 4 + row // 16 % 2
+    return words, gl.load(scales + (of_row + group // 8 * 256 + group % 4 * 64 + group // 4 % 2 * 2), inside, 0)
+
+
+@gluon.constexpr_function
+def warp_sum_layout(warps: int, block_n: int, block_m: int) -> Any:
+    """[warps, columns, rows] with the first axis in registers, and lanes along the result's columns."""
+    lanes = min(block_n, 32)
+    down = min(warps, block_m * lanes // 32)
+    return gl.BlockedLayout([warps, 1, 1], [1, lanes, 32 // lanes], [1, warps // down, down], [1, 2, 0])
+
+
+@gluon.jit(do_not_specialize=["m"])
+def hopper_lanes_gemm(
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> None:
+    WARPS: tl.constexpr = gl.num_warps()
+    MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    n0, m0 = gl.program_id(0) * BLOCK_N, gl.program_id(1) * BLOCK_M
+    acc = gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, MMA)
+    for g0 in range(0, K // 32, 4 * WARPS):
+        x = load_a_groups(a + m0 * row_stride, m - m0, row_stride, column_stride, g0, K, BLOCK_M)
+        keep_loads_above()  # A goes first, to be quantized while B is on its way.
+        words, exponent = load_b_groups(b, scales, n0, g0, N, K, BLOCK_N, EVICTION)
+        keep_loads_above()
+        rows = as_operand(quantize_pairs(x)).reshape(WARPS, BLOCK_M, 128).permute(0, 2, 1)
+        columns = as_operand(decode_pairs(words, exponent.to(gl.int32), True)).reshape(WARPS, BLOCK_N, 128)
+        acc = gl.nvidia.ampere.mma_v2(
+            gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True),
+            gl.convert_layout(rows, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True),
+            acc,
+        )
+    total = gl.sum(gl.convert_layout(acc, warp_sum_layout(WARPS, BLOCK_N, BLOCK_M)), 0)
+    write_sums(out, bias, total, m0, n0, m, N, False)
+
+
+@dataclass(frozen=True)
+class HopperLanesPlan(Plan):
+    """A block computes block_m x block_n of the result, and each of its warps takes 128 of K a step."""
+
+    kernel = "hopper_lanes"
+
+    block_m: int
+    block_n: int
+    warps: int = 4
+
+    def __post_init__(self) -> None:
+        self.require("block_m", (8, 16))
+        self.require("block_n", (16, 32, 64))
+        self.require("warps", (2, 4, 8, 16))
+
+    def prepare(self, problem: Problem) -> Schedule:
+        m, n, k, _, (row_stride, column_stride), _ = problem
+        arguments = {
+            "m": m,
+            "row_stride": row_stride,
+            "column_stride": column_stride,
+            "N": n,
+            "K": k,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            # Weights that are read once should replace each other in L2, not lines that need writing back.
+            "EVICTION": "evict_first" if m <= self.block_m else "",
+            "num_warps": self.warps,
+            "maxnreg": 128,
+        }
+        grid = (triton.cdiv(n, self.block_n), triton.cdiv(m, self.block_m))
+        return Schedule((Launch(hopper_lanes_gemm, grid, ("a", "b", "scales", "bias", "out"), arguments),))
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_ring.py
+# The ring of shared-memory stages that feeds `wgmma`: its geometry, its barriers, and the warp that fills it.
+#
+# Weights arrive by plain bulk copies, since 16 rows of them are contiguous along K. A tensor map would cost host time on
+# every call. Gluon has no such copy, so addresses here are raw, counted from the ring's one allocation:
+#
+#     A of every stage | codes and scales of every stage | a full and an empty barrier for every stage
+# ======================================================================================================================
+@dataclass(frozen=True)
+class Ring:
+    """A tile's sizes, then sizes and offsets in bytes."""
+
+    block_m: tl.constexpr
+    block_n: tl.constexpr
+    block_k: tl.constexpr
+    teams: tl.constexpr
+    stages: tl.constexpr
+    a_bytes: tl.constexpr  # of one stage
+    strip_bytes: tl.constexpr  # of the codes of 16 rows in one stage
+    weight_bytes: tl.constexpr  # of the codes and the scales of one stage
+    weights: tl.constexpr
+    barriers: tl.constexpr
+    page_bytes: tl.constexpr  # A page is what one `wgmma` reads: 64 of K, for block_m rows and each team.
+    pages: tl.constexpr
+
+
+@gluon.constexpr_function
+def ring_geometry(block_m: int, block_n: int, teams: int, stages: int) -> Ring:
+    block_k = 128 * teams
+    a_bytes, weight_bytes = 2 * block_m * block_k, block_n * block_k // 2 + 8 * block_n
+    barriers = stages * (a_bytes + weight_bytes)
+    page_bytes = 128 * block_m * teams
+    pages = -(-(barriers + 1024) // page_bytes)
+    sizes = a_bytes, 8 * block_k, weight_bytes, stages * a_bytes, barriers, page_bytes, pages
+    return Ring(*map(gl.constexpr, (block_m, block_n, block_k, teams, stages, *sizes)))
+
+
+def fitting_stages(block_m: int, block_n: int, teams: int, stages: int) -> int:
+    """The most stages, up to `stages`, that fit in a block's 227 KB beside Triton's own few bytes."""
+    ring = ring_geometry(block_m, block_n, teams, stages)
+    return stages if ring.pages * ring.page_bytes <= 226 * 1024 else fitting_stages(block_m, block_n, teams, stages - 1)
+
+
+@gluon.jit
+def ring_address(offset: tl.tensor) -> tl.tensor:
+    """Triton puts its largest allocation first, and a test holds it to that."""
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + offset
+
+
+@gluon.jit
+def open_ring(RING: tl.constexpr) -> gl.shared_memory_descriptor:
+    SHAPE: tl.constexpr = [RING.pages, RING.block_m * RING.teams, 64]
+    return gl.allocate_shared_memory(gl.bfloat16, SHAPE, gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def full_barrier(stage: tl.tensor, RING: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
+    """A stage's empty barrier follows its full one. A second pass over the ring has a set of its own."""
+    return ring_address(RING.barriers + 512 * PASS + 16 * stage)
+
+
+@gluon.jit
+def init_barriers(RING: tl.constexpr, PASS: tl.constexpr) -> None:
+    """A stage is full after one arrival and its bytes, and empty after an arrival from every multiplying warp."""
+    thread = thread_indices()
+    index = thread % 32 * gl.num_warps() + thread // 32  # A warp sets up one barrier at a time.
+    gl.inline_asm_elementwise(
+        "{.reg .pred p; setp.lt.s32 p, $3, $4; @p mbarrier.init.shared::cta.b64 [$1], $2;}",
+        "=r,r,r,r,r",
+        [full_barrier(0, RING, PASS) + 8 * index, gl.where(index % 2 == 0, 1, gl.num_warps()), index, 2 * RING.stages],
+        gl.int32,
+        False,
+        1,
+    )
+    fence_async_shared()
+
+
+@gluon.jit
+def await_barrier(barrier: tl.tensor, phase: tl.tensor) -> None:
+    code: tl.constexpr = "{.reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni spin;}"
+    gl.inline_asm_elementwise(code, "=r,r,r", [barrier, phase], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def on_one_lane(instruction: str) -> str:
+    return "{.reg .pred p; elect.sync _|p, -1; @p " + instruction + ";}"
+
+
+@gluon.jit
+def release_stage(full: tl.tensor, wanted: tl.tensor) -> None:
+    code: tl.constexpr = (
+        "{.reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [$1 + 8];}"
+    )
+    gl.inline_asm_elementwise(code, "=r,r,r", [full, wanted.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def expect_bytes(full: tl.tensor, size: tl.tensor) -> None:
+    code: tl.constexpr = on_one_lane("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2")
+    gl.inline_asm_elementwise(code, "=r,r,r", [full, size], gl.int32, False, 1)
+
+
+@gluon.jit
+def bulk_copy(to: tl.tensor, source: tl.tensor, size: tl.tensor, full: tl.tensor, policy: tl.tensor) -> None:
+    code: tl.constexpr = on_one_lane(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$1], [$2], $3, [$4], $5"
+    )
+    gl.inline_asm_elementwise(code, "=r,r,l,r,r,l", [to, source, size, full, policy], gl.int32, False, 1)
+
+
+@gluon.jit
+def l2_policy(PRIORITY: tl.constexpr) -> tl.tensor:
+    code: tl.constexpr = "createpolicy.fractional.L2::" + PRIORITY + ".b64 $0, 1.0;"
+    return gl.inline_asm_elementwise(code, "=l", [], gl.int64, True, 1)
+
+
+@gluon.jit
+def next_stage(stage: tl.tensor, phase: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def copy_weights(
+    b: tl.tensor,
+    scales: tl.tensor,
+    n0: tl.tensor,
+    step: tl.tensor,
+    stage: tl.tensor,
+    full: tl.tensor,
+    policy: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RING: tl.constexpr,
+    A_BYTES: tl.constexpr,
+) -> None:
+    """Start a stage's copies of codes and scales. Its barrier also awaits A_BYTES of A."""
+    STRIP: tl.constexpr = RING.strip_bytes
+    to = ring_address(RING.weights + stage * RING.weight_bytes)
+    size = gl.minimum(STRIP, 8 * K - step * STRIP) if K % RING.block_k else STRIP
+    expect_bytes(full, A_BYTES + RING.block_n // 16 * size + RING.block_n * 8)
+    for i in gl.static_range(RING.block_n // 16):
+        strip = gl.minimum(n0 // 16 + i, (N - 1) // 16) if N % RING.block_n else n0 // 16 + i
+        bulk_copy(to + i * STRIP, b + strip * (8 * K) + step * STRIP, size, full, policy)
+    for i in gl.static_range(RING.block_n // 32):
+        source = scales + (n0 // 32 + i) * ((K + 255) // 256 * 256) + (step * RING.block_k & -256)
+        bulk_copy(to + RING.block_n // 16 * STRIP + i * 256, source, 256, full, policy)
+
+
+@gluon.jit
+def fill_ring(
+    image: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    m: tl.tensor,
+    n0: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RING: tl.constexpr,
+    FUSED: tl.constexpr,
+    PASS: tl.constexpr,
+) -> None:
+    """Copy steps start to stop in the order of their use. With FUSED, A is in the ring already, and it never wraps."""
+    keep = l2_policy("evict_normal")
+    # Weights that are read once should replace each other in L2, not lines that need writing back.
+    policy = gl.where(m <= 2 * RING.block_m, l2_policy("evict_first"), keep)
+    stage, phase = 0, 1
+    for step in range(start, stop):
+        full = full_barrier(stage, RING, PASS)
+        if FUSED:
+            if stage >= FUSED:  # With more in flight, DRAM serves late steps before early ones.
+                await_barrier(full - 16 * FUSED, 0)
+            copy_weights(b, scales, n0, step, stage, full, policy, N, K, RING, 0)
+        else:
+            await_barrier(full + 8, phase)
+            copy_weights(b, scales, n0, step, stage, full, policy, N, K, RING, RING.a_bytes)
+            ptx("griddepcontrol.wait;")  # Only A comes from the kernel before.
+            source = image + step * (RING.a_bytes // 4)
+            bulk_copy(ring_address(stage * RING.a_bytes), source, RING.a_bytes, full, keep)
+        stage, phase = next_stage(stage, phase, RING.stages)
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_image.py
+# Quantizes A into the image that `wgmma` reads from shared memory: in place, or through a kernel of its own.
+#
+# The image of a tile of rows is a run of pages. A page holds 64 of K for every row, in the 128-byte swizzle. With two
+# teams, a page has twice the rows: those of an even step of 128, then those of the odd step after it.
+# ======================================================================================================================
+IMAGE_ROWS = gl.constexpr(16)  # of a block of the quantize kernel
+WARM_STEPS = gl.constexpr(4)  # of 128, that it prefetches of each split's weights
+WARM_PIECES = 1056  # of 2 KB. More than about 2 MB in flight delays the quantize kernel itself.
+
+
+@gluon.jit
+def word_indices(ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Indices of [ROWS, 4, 32] with 16 consecutive bytes a lane."""
+    return quad_indices(ROWS, 32, gl.BlockedLayout([1, 1, 8], [2, 4, 4], [gl.num_warps(), 1, 1], [2, 1, 0]))
+
+
+@gluon.jit
+def image_offsets(pairs: tl.tensor, first_row: tl.tensor, page_rows: tl.tensor) -> tl.tensor:
+    """Where [rows, 4, 16] pairs go in their two pages, in words. `first_row` is a multiple of 8."""
+    LAYOUT: tl.constexpr = pairs.type.layout
+    row, group, pair = quad_indices(pairs.shape[0], 16, LAYOUT)
+    return ((pair // 8 * page_rows + first_row + row) * 8 + (pair ^ row) % 8) * 4 + group
+
+
+@gluon.jit
+def quantize_into_ring(
+    a: tl.tensor,
+    rows_left: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    RING: tl.constexpr,
+) -> None:
+    """Fill every stage's A, for two teams and steps of 256. What lies outside A is zero."""
+    ROWS: tl.constexpr = 2 * RING.block_m
+    row, group, place = word_indices(ROWS)
+    group += start * 8 + row // RING.block_m * 4
+    row %= RING.block_m
+    a += row * row_stride + (group * 32 + place) * column_stride
+    tiles = ()
+    for stage in gl.static_range(RING.stages):
+        inside = (row < rows_left) & (group < K // 32 - 8 * stage)
+        tiles = tiles + (gl.load(a + stage * 256 * column_stride, inside, 0),)  # type: ignore[assignment]  # noqa: RUF005
+    keep_loads_above()
+    for stage in gl.static_range(RING.stages):
+        pairs = quantize_pairs(tiles[stage])
+        to = ring_address(stage * RING.a_bytes + 4 * image_offsets(pairs, 0, ROWS))
+        gl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [to, pairs], gl.int32, False, 1)
+    fence_async_shared()
+    gl.inline_asm_elementwise("bar.sync 15, $1;", "=r,r", [32 * gl.num_warps()], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_lines(address: tl.tensor, wanted: tl.tensor) -> None:
+    code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];}"
+    gl.inline_asm_elementwise(code, "=r,l,r", [address, wanted.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def warm_weights(
+    b: tl.tensor, scales: tl.tensor, pieces: tl.tensor, split_steps: tl.tensor, N: tl.constexpr, K: tl.constexpr
+) -> None:
+    """Bring the GEMM's first weights into L2: DRAM is idle until it starts. A piece is a step of 32 rows."""
+    BLOCKS: tl.constexpr = (N + 31) // 32
+    AT_ONCE: tl.constexpr = 2 * gl.num_warps()
+    thread = thread_indices()
+    block = gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)
+    for first in range(block * AT_ONCE, pieces, gl.num_programs(0) * gl.num_programs(1) * AT_ONCE):
+        piece = (first + thread // 16).to(gl.uint32)
+        rows = piece // WARM_STEPS % BLOCKS
+        step = (piece // (WARM_STEPS * BLOCKS)).to(gl.int32) * split_steps + (piece % WARM_STEPS).to(gl.int32)
+        strip, offset = rows * 2 + thread // 8 % 2, step * 1024 + thread % 8 * 128
+        wanted = (piece < pieces) & (offset < 8 * K) & (strip * 16 < N)
+        prefetch_lines(b + (strip * (8 * K) + offset), wanted)
+        prefetch_lines(scales + (rows * ((K + 255) // 256 * 256) + step * 128), wanted & (thread % 16 == 0))
+
+
+@gluon.jit(do_not_specialize=["m", "team_bits", "pieces", "split_steps"])
+def hopper_quantize(
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    image: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    team_bits: tl.tensor,
+    pieces: tl.tensor,
+    split_steps: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
+    """One step of IMAGE_ROWS rows. The GEMM's tile comes as arguments, so that one variant serves them all."""
+    let_next_kernel_start()
+    STEPS: tl.constexpr = (K + 255) // 256 * 2
+    block_m, tile, step = gl.num_programs(1) * IMAGE_ROWS, gl.program_id(0) // STEPS, gl.program_id(0) % STEPS
+    row, group, place = word_indices(IMAGE_ROWS)
+    row += tile * block_m + gl.program_id(1) * IMAGE_ROWS
+    group += step * 4
+    x = gl.load(a + (row * row_stride + (group * 32 + place) * column_stride), (row < m) & (group < K // 32), 0)
+    keep_loads_above()
+    warm_weights(b, scales, pieces, split_steps, N, K)
+
+    whole_lines: tl.constexpr = gl.BlockedLayout([1, 4, 1], [2, 1, 16], [gl.num_warps(), 1, 1], [1, 2, 0])
+    pairs = gl.convert_layout(quantize_pairs(x), whole_lines)
+    team = step & team_bits
+    offsets = image_offsets(pairs, team * block_m + gl.program_id(1) * IMAGE_ROWS, block_m << team_bits)
+    gl.store(image + (gl.program_id(0) - team) * block_m * 64 + offsets, pairs)
+
+
+def image_schedule(problem: Problem, block_m: int, teams: int, splits: int, steps: int) -> Schedule:
+    """The launch that writes the scratch "image", for a GEMM in `splits` parts of `steps` steps."""
+    m, n, k, _, (row_stride, column_stride), _ = problem
+    count = triton.cdiv(m, block_m) * triton.cdiv(k, 256) * 2
+    arguments = {
+        "m": m,
+        "row_stride": row_stride,
+        "column_stride": column_stride,
+        "team_bits": teams - 1,
+        "pieces": min(triton.cdiv(n, 32) * WARM_STEPS.value * splits, WARM_PIECES),
+        "split_steps": steps * teams,
+        "N": n,
+        "K": k,
+    }
+    launch = Launch(hopper_quantize, (count, block_m // IMAGE_ROWS.value), ("a", "b", "scales", "image"), arguments)
+    return Schedule((launch,), {"image": ((count, block_m, 64), torch.int32)})
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_wgmma.py
+# Hopper, many rows or long K: `wgmma` with B decoded in registers and quantized A in shared memory.
+#
+# One warp keeps a ring of stages full. The others multiply: four of them for every 64 columns, in one team or in two
+# that take alternate steps of 128, so that one decodes while the other is in the tensor cores.
+# ======================================================================================================================
+@gluon.jit
+def weight_addresses(RING: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's scale group in a stage, and the addresses of its codes and its scale in the first."""
+    BLOCK_N: tl.constexpr = RING.block_n
+    row, group, _ = quad_indices(BLOCK_N, 1, quad_layout(BLOCK_N, 1, 16, RING.teams))
+    if RING.teams == 2:  # To Gluon the teams hold copies of one operand. Only their addresses differ.
+        group += gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1) // (2 * BLOCK_N) * 4
+    codes = row // 16 * RING.strip_bytes + group * 256 + row % 16 * 16
+    scale = row // 32 * 256 + group % 4 * 64 + row % 16 * 4 + group // 4 * 2 + row // 16 % 2
+    return (
+        group,
+        ring_address(RING.weights + codes),
+        ring_address(RING.weights + BLOCK_N // 16 * RING.strip_bytes + scale),
+    )
+
+
+@gluon.jit
+def read_weights(
+    addresses: tl.tuple, stage: tl.tensor, step: tl.tensor, K: tl.constexpr, RING: tl.constexpr
+) -> tuple[tuple[tl.tensor, tl.tensor], tl.tensor]:
+    """This team's 128 of a stage: two [block_n, 4, 2] halves of the codes, and the scale bytes."""
+    group, codes, scale = addresses
+    if RING.teams == 1:  # A stage has the scales of an even and an odd step.
+        scale += (step & 1) * 2
+    w0, w1, w2, w3, exponent = gl.inline_asm_elementwise(
+        "ld.shared.v4.b32 {$0, $1, $2, $3}, [$5]; ld.shared.u8 $4, [$6];",
+        "=&r,=&r,=&r,=&r,=r,r,r",
+        [codes + stage * RING.weight_bytes, scale + stage * RING.weight_bytes],
+        (gl.int32,) * 5,
+        False,
+        1,
+    )
+    if K % RING.block_k:  # Past the end A is zero and the codes are stale, but the scale may be NaN.
+        exponent = gl.where(group < (K - step * RING.block_k) // 32, exponent, 0)
+    return (gl.join(w0, w1).reshape(RING.block_n, 4, 2), gl.join(w2, w3).reshape(RING.block_n, 4, 2)), exponent
+
+
+@gluon.jit
+def multiply_ring(
+    pages: gl.shared_memory_descriptor,
+    a: tl.tensor,
+    rows_left: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    K: tl.constexpr,
+    RING: tl.constexpr,
+    FUSED: tl.constexpr,
+    ANY_SCALE: tl.constexpr,
+) -> tuple[tl.tensor]:
+    """The sums [block_n, teams x block_m] over steps start to stop."""
+    MMA: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [RING.block_n // 16, RING.teams], [16, RING.block_m, 16])
+    if FUSED:
+        quantize_into_ring(a, rows_left, row_stride, column_stride, start, K, RING)
+    acc = gl.zeros([RING.block_n, RING.teams * RING.block_m], gl.float32, MMA)
+    addresses = weight_addresses(RING)
+    stage, phase, previous = 0, 0, 0
+    gl.assume(stop > start)
+    for step in range(start, stop):
+        await_barrier(full_barrier(stage, RING, ANY_SCALE), phase)
+        halves, exponent = read_weights(addresses, stage, step, K, RING)
+        for half in gl.static_range(2):  # One half is decoded while the other is multiplied.
+            columns = as_operand(decode_pairs(halves[half], exponent, ANY_SCALE))
+            columns = gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+            rows = pages.index(2 * stage + half).permute((1, 0))
+            acc = warpgroup_mma_wait(1, [warpgroup_mma(columns, rows, acc, is_async=True)])
+            if half == 0 and not FUSED:
+                release_stage(full_barrier(previous, RING, ANY_SCALE), step > start)
+        previous = stage
+        stage, phase = next_stage(stage, phase, RING.stages)
+    return (warpgroup_mma_wait(0, [acc]),)
+
+
+@gluon.jit
+def sum_teams(acc: tl.tensor, RING: tl.constexpr) -> tl.tensor:
+    """[block_n, teams x block_m] to [block_n, block_m]."""
+    if RING.teams == 2:
+        LAYOUT: tl.constexpr = gl.BlockedLayout([8, 2, 1], [8, 1, 4], [1, 1, gl.num_warps()], [0, 2, 1])
+        acc = gl.sum(gl.convert_layout(acc.reshape(RING.block_n, 2, RING.block_m), LAYOUT), 1)
+    return acc
+
+
+@gluon.jit
+def all_finite(total: tl.tensor, n0: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    zeros = total * 0.0
+    if N % total.shape[0] != 0:
+        zeros = gl.where(tile_columns(total, n0) < N, zeros, 0.0)
+    return gl.sum(zeros) == 0.0
+
+
+@gluon.jit(do_not_specialize=["m", "steps"])
+def hopper_wgmma_gemm(
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    steps: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    TEAMS: tl.constexpr,
+    STAGES: tl.constexpr,
+    FUSED: tl.constexpr,
+) -> None:
+    """`a` is A itself if FUSED, and otherwise its image."""
+    RING: tl.constexpr = ring_geometry(BLOCK_M, BLOCK_N, TEAMS, STAGES)
+    ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    if out.dtype.element_ty == gl.float32:
+        let_next_kernel_start()
+    n0, m0 = gl.program_id(0) % ACROSS * BLOCK_N, gl.program_id(0) // ACROSS * BLOCK_M
+    start = gl.program_id(1) * steps
+    stop = gl.minimum(start + steps, (K + RING.block_k - 1) // RING.block_k)
+    a += m0 * row_stride
+
+    # The short decode makes NaN or Inf of a scale above 2^6. A tile that ends up with either is done again in full.
+    done = False
+    for any_scale in gl.static_range(2):
+        if not done:
+            pages = open_ring(RING)
+            init_barriers(RING, any_scale)
+            (acc,) = gl.warp_specialize(
+                [
+                    (
+                        multiply_ring,
+                        (pages, a, m - m0, row_stride, column_stride, start, stop, K, RING, FUSED, any_scale),
+                    ),
+                    (fill_ring, (a, b, scales, m, n0, start, stop, N, K, RING, FUSED, any_scale)),
+                ],
+                worker_num_warps=[1],
+                worker_num_regs=[40],
+            )
+            total = sum_teams(acc, RING)
+            write_sums(out, bias, total, m0, n0, m, N, TEAMS == 1)
+            done = all_finite(total, n0, N)
+
+
+@dataclass(frozen=True)
+class HopperWgmmaPlan(Plan):
+    """A block computes block_m x block_n of the result, after a launch that quantizes A unless it is `fused`."""
+
+    kernel = "hopper_wgmma"
+
+    block_m: int
+    block_n: int = 64
+    teams: int = 2
+    split_k: int = 1  # At most this many blocks share a tile's K, and a further launch sums their parts.
+    stages: int = 8  # At most: shared memory may hold fewer.
+    fused: int = 0  # A block quantizes all its A before it multiplies. K is split until a part fits in the ring.
+
+    def __post_init__(self) -> None:
+        self.require("block_n", (64, 128))
+        self.require("teams", (2,) if self.fused else (1, 2))
+        self.require("split_k", range(1, 65))
+        self.require("stages", range(2, 17))
+        # The sums must leave registers for the operands.
+        widest = 256 if self.teams == 1 else 128 if self.block_n == 64 else 32
+        self.require(
+            "block_m", (8, 16, 32) if self.fused else [rows for rows in (16, 32, 64, 128, 256) if rows <= widest]
+        )
+
+    def prepare(self, problem: Problem) -> Schedule:
+        m, n, k, _, (row_stride, column_stride), _ = problem
+        stages = min(self.stages, 128 // self.block_m) if self.fused else self.stages  # Fused, A is all in registers.
+        stages = fitting_stages(self.block_m, self.block_n, self.teams, stages)
+        all_steps = triton.cdiv(k, 128 * self.teams)
+        steps = triton.cdiv(all_steps, max(self.split_k, triton.cdiv(all_steps, stages) if self.fused else 1))
+        splits = triton.cdiv(all_steps, steps)
+        warps = self.block_n // 16 * self.teams
+        arguments = {
+            "m": m,
+            "row_stride": row_stride if self.fused else triton.cdiv(k, 256) * 128,
+            "column_stride": column_stride if self.fused else 1,
+            "steps": steps,
+            "N": n,
+            "K": k,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "TEAMS": self.teams,
+            "STAGES": min(stages, steps),
+            "FUSED": self.fused,
+            "num_warps": warps,
+            "maxnreg": 96 if warps == 16 else 168 if self.block_m >= 128 else 128,
+            "launch_pdl": not self.fused,
+        }
+        grid = (triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n), splits)
+        tensors = ("a" if self.fused else "image", "b", "scales", "bias", "out" if splits == 1 else "partials")
+        schedule = Schedule(()) if self.fused else image_schedule(problem, self.block_m, self.teams, splits, steps)
+        launches = (*schedule.launches, Launch(hopper_wgmma_gemm, grid, tensors, arguments))
+        if splits == 1:
+            return Schedule(launches, schedule.scratch)
+        scratch = schedule.scratch | {"partials": ((splits, m, n), torch.float32)}
+        return Schedule((*launches, reduce_launch(problem, splits, overlap=True)), scratch)
+
+
+# ======================================================================================================================
+# mxfp4_mm/gpus/hopper.py
+# Hopper (H100, H200): which kernel and tile suit a shape.
+# ======================================================================================================================
+HOPPER_PLANS: tuple[type[Plan], ...] = (HopperLanesPlan, HopperWgmmaPlan)
+
+
+def hopper_heuristic(m: int, n: int, k: int) -> Plan:
+    if m <= 32 and k <= 1024:
+        return HopperLanesPlan(8 if m <= 8 else 16, 32)
+    if m <= 32 and n <= 4096:
+        return HopperWgmmaPlan(16, fused=3, split_k=min(64, 132 // triton.cdiv(n, 64)))
+    if m > 256:
+        return HopperWgmmaPlan(256, 128, 1)
+    return HopperWgmmaPlan(min(128, max(16, triton.next_power_of_2(m))))
+
+
+def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
+    return []
+
+
+# ======================================================================================================================
 # mxfp4_mm/gpus/portable.py
 # Any GPU without a kernel of its own: which tile of the portable kernel suits a shape.
 # ======================================================================================================================
@@ -1355,21 +2232,6 @@ def portable_candidates(m: int, n: int, k: int) -> list[Plan]:
         for split_k in sorted({1, usual.split_k})
         for stages in (1, 2)
     ]
-
-
-# ======================================================================================================================
-# mxfp4_mm/gpus/hopper.py
-# Hopper (H100, H200): which kernel and tile suit a shape.
-# ======================================================================================================================
-HOPPER_PLANS: tuple[type[Plan], ...] = ()
-
-
-def hopper_heuristic(m: int, n: int, k: int) -> Plan:
-    return portable_heuristic(m, n, k)
-
-
-def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
-    return portable_candidates(m, n, k)
 
 
 # ======================================================================================================================
@@ -1411,37 +2273,41 @@ def candidate_plans(arch: str, m: int, n: int, k: int) -> list[Plan]:
 # mxfp4_mm/program.py
 # Runs a Schedule: allocates its tensors and launches its kernels.
 # ======================================================================================================================
+# A compiled kernel with its grid, what picks its tensors from the call's, and its other arguments.
+BoundLaunch = tuple[Callable[..., None], Callable[[list[Any]], Any], list[Any]]
+
+
 class Program:
     """A Runner for one problem, device and alignment. It keeps compiled kernels, and no tensor."""
 
-    def __init__(self, problem: Problem, schedule: Schedule) -> None:
-        self.launches = schedule.launches
-        self.buffers = {"out": ((problem.m, problem.n), problem.dtype), **schedule.scratch}
-        for name, (shape, dtype) in schedule.scratch.items():
-            check_reach(f"the temporary '{name}'", math.prod(shape) * dtype.itemsize)
-        self.names = ("a", "b", "scales", "bias", *self.buffers)
-        self.steps: list[tuple[Callable[..., None], list[int], list[Any]]] = []
+    def __init__(self, schedule: Schedule, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        for name, (scratch_shape, scratch_dtype) in schedule.scratch.items():
+            check_reach(f"the temporary '{name}'", math.prod(scratch_shape) * scratch_dtype.itemsize)
+        self.launches, self.device = schedule.launches, device
+        self.names = ("a", "b", "scales", "bias", "out", *schedule.scratch)
+        self.buffers = ((shape, dtype), *schedule.scratch.values())
+        self.bound: list[BoundLaunch] = []
 
     def __call__(
         self, a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        device = a.device
-        buffers = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.buffers.values()]
-        if not self.steps:
+        tensors: list[Any] = [a, b, scales, bias]
+        for shape, dtype in self.buffers:
+            tensors.append(torch.empty(*shape, dtype=dtype, device=self.device))
+        if not self.bound:
             # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
-            typed = [a, b.view(torch.uint8), scales.view(torch.uint8), bias, *buffers]
-            self.steps = [self.bind(launch, typed) for launch in self.launches]
-        tensors = [a, b, scales, bias, *buffers]
-        for run, places, constants in self.steps:
-            run(*[tensors[place] for place in places], *constants)
-        return buffers[0]
+            typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *tensors[3:]]
+            self.bound = [self.bind(launch, typed) for launch in self.launches]
+        for run, pick, constants in self.bound:
+            run(*pick(tensors), *constants)
+        return tensors[4]
 
-    def bind(self, launch: Launch, tensors: list[Any]) -> tuple[Callable[..., None], list[int], list[Any]]:
+    def bind(self, launch: Launch, tensors: list[Any]) -> BoundLaunch:
         """Compile a launch and fix its arguments: Triton's lookup of a variant costs more than the launch itself."""
-        places = [self.names.index(name) for name in launch.tensors]
+        pick = itemgetter(*map(self.names.index, launch.tensors))
         grid = (*launch.grid, 1, 1)[:3]
-        compiled = launch.kernel.run(*[tensors[place] for place in places], grid=grid, warmup=True, **launch.arguments)
-        return compiled[grid], places, [launch.arguments[name] for name in launch.kernel.arg_names[len(places) :]]
+        compiled = launch.kernel.run(*pick(tensors), grid=grid, warmup=True, **launch.arguments)
+        return compiled[grid], pick, [launch.arguments[name] for name in launch.kernel.arg_names[len(launch.tensors) :]]
 
 
 # ======================================================================================================================
@@ -1468,16 +2334,53 @@ def device_arch(device: torch.device) -> str:
     return f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
 
 
+def sum_of_nothing(shape: tuple[int, ...]) -> Runner:
+    return lambda a, b, scales, bias: a.new_zeros(shape) if bias is None else a.new_zeros(shape) + bias
+
+
+def with_leading_dimensions(run: Runner, shape: tuple[int, ...]) -> Runner:
+    return lambda a, b, scales, bias: run(a.view(-1, a.shape[-1]), b, scales, bias).view(shape)
+
+
+def on_device(run: Runner, device: torch.device) -> Runner:
+    """Triton launches on the current device."""
+
+    def guarded(a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if device.index == torch.cuda.current_device():
+            return run(a, b, scales, bias)
+        with torch.cuda.device(device):
+            return run(a, b, scales, bias)
+
+    return guarded
+
+
 @functools.lru_cache(maxsize=4096)
-def prepare_runner(facts: tuple[Any, ...], device: torch.device, plan: Plan | None, *variant: object) -> Runner:
-    """Plan a problem. `variant` holds what else Triton compiles for: the driver and the tensors' alignment."""
-    problem = Problem(*facts)
-    m, n, k, dtype, (row_stride, column_stride), _ = problem
+def prepare_runner(
+    a_shape: tuple[int, ...],
+    a_strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    n: int,
+    has_bias: bool,
+    plan: Plan | None,
+    *variant: object,
+) -> Runner:
+    """Plan a call. `variant` holds what else Triton compiles for: the driver and the tensors' alignment."""
+    arch, shape = device_arch(device), (*a_shape[:-1], n)
+    m, k = math.prod(a_shape[:-1]), a_shape[-1]
+    if not (m and n and k):
+        return sum_of_nothing(shape)
+    row_stride, column_stride = a_strides if len(a_shape) == 2 else (k, 1)
     check_reach("A", ((m - 1) * row_stride + (k - 1) * column_stride + 1) * dtype.itemsize)
     check_reach("the packed weight", (n + 15) // 16 * 8 * k)
     check_reach("the result", m * n * dtype.itemsize)
-    work = (plan or choose_plan(device_arch(device), m, n, k)).prepare(problem)
-    return Program(problem, work) if isinstance(work, Schedule) else work
+    problem = Problem(m, n, k, dtype, (row_stride, column_stride), has_bias)
+    work = (plan or choose_plan(arch, m, n, k)).prepare(problem)
+    if isinstance(work, Schedule):
+        run: Runner = Program(work, shape, dtype, device)
+    else:
+        run = work if len(shape) == 2 else with_leading_dimensions(work, shape)
+    return on_device(run, device) if device.type == "cuda" and torch.cuda.device_count() > 1 else run
 
 
 def gemm(
@@ -1490,19 +2393,10 @@ def gemm(
 ) -> torch.Tensor:
     """quantize(a) @ B.T + bias, for arguments that the caller has validated.
 
-    `a` is [M, K], bfloat16 or float16, with any strides. `b` and `scales` are the shuffled weights, contiguous and
-    16-byte aligned, with N padded to 16 and to 256 rows. `bias` is [N], contiguous, of a's dtype.
+    `a` is bfloat16 or float16: [M, K] with any strides, or [..., K] and contiguous. `b` and `scales` are the shuffled
+    weights, contiguous and 16-byte aligned, with N padded to 16 and to 256 rows. `bias` is [N], contiguous, of
+    a's dtype.
     """
-    m, k = a.shape
-    device = a.device
-    server = serving_driver(device)
-    if not (m and n and k):
-        zeros = a.new_zeros(m, n)
-        return zeros if bias is None else zeros + bias
-    facts = (m, n, k, a.dtype, a.stride(), bias is not None)
-    bias_aligned = bias is None or bias.data_ptr() % 16 == 0
-    run = prepare_runner(facts, device, plan, server, a.data_ptr() % 16 == 0, bias_aligned)
-    if a.is_cuda and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):  # Triton launches on the current device.
-            return run(a, b, scales, bias)
+    aligned = a.data_ptr() % 16 == 0, bias is None or bias.data_ptr() % 16 == 0
+    run = prepare_runner(a.shape, a.stride(), a.dtype, a.device, n, bias is not None, plan, driver._active, aligned)
     return run(a, b, scales, bias)

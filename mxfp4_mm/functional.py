@@ -42,8 +42,8 @@ def shuffled_linear(
         or _get_tracing_state()
         or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
     )
-    multiply = linear_op if recorded else gemm
-    if len(shape) == 2:
-        return multiply(x, codes, scales, n, bias)
+    if not recorded and (len(shape) == 2 or x.is_contiguous()):
+        return gemm(x, codes, scales, n, bias)
     *leading, _ = shape
+    multiply = linear_op if recorded else gemm
     return multiply(x.reshape(math.prod(leading), k), codes, scales, n, bias).view(*leading, n)

@@ -1,7 +1,7 @@
 """What a kernel is told (Problem), and how it describes its work (Plan, Schedule, Launch)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -57,6 +57,11 @@ class Plan(ABC):
     @abstractmethod
     def prepare(self, problem: Problem) -> Schedule | Runner:
         """Describe the Triton launches that solve the problem, or return a function that solves it."""
+
+    def require(self, name: str, allowed: Container[int | str]) -> None:
+        value = getattr(self, name)
+        if isinstance(value, float) or value not in allowed:
+            raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
 
     def entry(self) -> dict[str, str | int]:
         """This plan as configs.py spells it, with defaults left out."""

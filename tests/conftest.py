@@ -1,12 +1,14 @@
 import contextlib
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from triton.runtime import driver
 
 from mxfp4_mm import gemm
 from mxfp4_mm.emulator import emulate
@@ -36,6 +38,28 @@ def golden():
         name.removesuffix("_bf16_bits"): tensor.view(torch.bfloat16) if name.endswith("_bf16_bits") else tensor
         for name, tensor in tensors.items()
     }
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """A function that compiles a plan's launches for a target that need not be present."""
+
+    def compile_launches(target, plan, problem):
+        compiler = SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: target, get_current_stream=lambda device: 0
+        )
+        monkeypatch.setattr(driver, "_active", compiler)
+        schedule = plan.prepare(problem)
+        dtypes = {"b": torch.uint8, "scales": torch.uint8} | {name: spec[1] for name, spec in schedule.scratch.items()}
+        tensors = {name: torch.empty(16, dtype=dtype) for name, dtype in dtypes.items()}
+        tensors["a"] = tensors["out"] = torch.empty(16, dtype=problem.dtype)
+        tensors["bias"] = tensors["a"] if problem.has_bias else None
+        return [
+            launch.kernel.run(*map(tensors.get, launch.tensors), grid=launch.grid, warmup=True, **launch.arguments)
+            for launch in schedule.launches
+        ]
+
+    return compile_launches
 
 
 class Backend(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 
 from mxfp4_mm.cli.entry import cloned
 from mxfp4_mm.cli.timing import Call, fastest
-from mxfp4_mm.cli.yardsticks import QUANTIZE_TILES, READ_TILES, read_all, round_to_mxfp4
+from mxfp4_mm.cli.yardsticks import QUANTIZE_TILES, READ_EVICTIONS, READ_TILES, read_all, round_to_mxfp4
 from mxfp4_mm.leaderboard import reference
 from mxfp4_mm.leaderboard.task import input_t
 
@@ -100,7 +100,7 @@ def blas_alone(case: Case) -> Call:
 
 def read_floor(case: Case) -> Call:
     words = [tensor.view(torch.uint8).view(torch.int32) for tensor in (case.a, *case.data[3:])]
-    call = fastest([partial(read_all, words, *tile) for tile in READ_TILES])
+    call = fastest([partial(read_all, words, *tile, hint) for tile in READ_TILES for hint in READ_EVICTIONS])
     if (int(call().sum()) - sum(int(tensor.sum()) for tensor in words)) % 2**32:
         raise WrongResult("the sum of the words that it read is not the sum of the inputs")
     return call

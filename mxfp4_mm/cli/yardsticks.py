@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 # (elements a workgroup, warps). The benchmark races these and keeps the fastest.
 QUANTIZE_TILES = ((256, 1), (512, 4), (1024, 4), (4096, 8))
 READ_TILES = ((512, 1), (1024, 4), (4096, 4), (8192, 8))
+READ_EVICTIONS = ("", "evict_first")  # The second spares L2 from writing back what the flush left.
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -46,19 +47,20 @@ def read_kernel(
     b_words: tl.tensor,
     scale_words: tl.tensor,
     BLOCK: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    words = tl.load(b + index, index < b_words, 0)
+    words = tl.load(b + index, index < b_words, 0, eviction_policy=EVICTION)
     words += tl.load(a + index, index < a_words, 0)
     words += tl.load(scales + index, index < scale_words, 0)
     tl.store(sums + tl.program_id(0), tl.sum(words))
 
 
-def read_all(words: list[torch.Tensor], block: int, warps: int) -> torch.Tensor:
+def read_all(words: list[torch.Tensor], block: int, warps: int, eviction: str) -> torch.Tensor:
     """Read three int32 tensors in one launch. Each workgroup leaves the sum of what it read, as proof."""
     sizes = [tensor.numel() for tensor in words]
     sums = words[0].new_empty(triton.cdiv(max(sizes), block))
-    read_kernel[(len(sums),)](*words, sums, *sizes, block, num_warps=warps)
+    read_kernel[(len(sums),)](*words, sums, *sizes, block, eviction, num_warps=warps)
     return sums
 
 

@@ -1,6 +1,5 @@
 """What the tiled GEMMs share: their options, which tile a workgroup takes, and where its result goes."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,11 +71,6 @@ class TiledPlan(Plan):
         self.require("warps", (1, 2, 4, 8, 16))
         self.require("split_k", range(1, 65))
         self.require("group_m", range(1, 65))
-
-    def require(self, name: str, allowed: Container[int | str]) -> None:
-        value = getattr(self, name)
-        if isinstance(value, float) or value not in allowed:
-            raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
 
     def tiles(self, m: int, n: int) -> int:
         return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n))
