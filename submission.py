@@ -337,7 +337,30 @@ class TorchPlan(Plan):
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/convert.py
+# mxfp4_mm/kernels/groups.py
+# The steps of quantizing that gfx950's convert and the portable kernel share.
+# ======================================================================================================================
+@triton.jit
+def max_with_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def scale_exponents(groups: tl.tensor) -> tl.tensor:
+    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
+    amax = tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
+    exponent = tl.maximum((amax + 0x200000) >> 23, 2) - 2
+    return tl.where(amax >= 0x7F800000, 255, exponent)
+
+
+@triton.jit
+def split_pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd elements of [groups, n]."""
+    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/gfx950_convert.py
 # Quantizes a tile of A in registers, with gfx950's convert. Triton and Gluon kernels share this code.
 # ======================================================================================================================
 @triton.constexpr_function
@@ -366,25 +389,6 @@ def convert_constraints(inputs: int, words: int) -> str:
 @triton.constexpr_function
 def narrow_shape(shape: list[int], factor: int) -> list[int]:
     return [*shape[:-1], shape[-1] // factor]
-
-
-@triton.jit
-def max_with_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def scale_exponents(groups: tl.tensor) -> tl.tensor:
-    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
-    amax = tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
-    exponent = tl.maximum((amax + 0x200000) >> 23, 2) - 2
-    return tl.where(amax >= 0x7F800000, 255, exponent)
-
-
-@triton.jit
-def split_pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The even and the odd elements of [groups, n]."""
-    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
 
 
 @triton.jit
@@ -423,7 +427,7 @@ def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr) -
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/fence.py
+# mxfp4_mm/kernels/gfx950_fence.py
 # Holds LLVM's code motion back on gfx950, at the cost of no instruction.
 # ======================================================================================================================
 @triton.jit
@@ -436,7 +440,7 @@ def asm_fence(x: tl.tensor) -> tl.tensor:
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/quantize_once.py
+# mxfp4_mm/kernels/gfx950_quantize_once.py
 # gfx950: quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each.
 # ======================================================================================================================
 @gluon.jit(do_not_specialize=["m"])
@@ -488,7 +492,7 @@ def quantize_first(problem: Problem, convert: str, then: Schedule) -> Schedule:
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/software.py
+# mxfp4_mm/kernels/portable_dot.py
 # Quantizes and multiplies with no FP4 hardware. MXFP4 values are exact in bfloat16, so the product is a bf16 dot.
 #
 # Triton's own emulation of tl.dot_scaled will not do: it reads scale byte 0 as zero, and lacks FP4 x FP4 on gfx942.
@@ -570,7 +574,7 @@ def reduce_launch(problem: Problem, splits: int, overlap: bool = False) -> Launc
 
 # ======================================================================================================================
 # mxfp4_mm/kernels/tiles.py
-# What the tiled GEMMs share: their options, which tile a workgroup takes, and where its result goes.
+# What the gfx950 and portable GEMMs share: their options, which tile a workgroup takes, and where its result goes.
 # ======================================================================================================================
 @triton.jit
 def tile_origin(
@@ -916,7 +920,7 @@ class AiterPlan(Plan):
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/lanes.py
+# mxfp4_mm/kernels/gfx950_lanes.py
 # What the Gluon kernels for gfx950 share: operands in the lanes where the scaled MFMA wants them.
 #
 # A lane holds one scale group of one row or column: 16 bytes of codes, and their scale. Tensors have a leading
@@ -1066,7 +1070,7 @@ def fitting_block_k(k: int, unit: int, unit_registers: int, sum_registers: int) 
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/shared_rows.py
+# mxfp4_mm/kernels/gfx950_shared_rows.py
 # gfx950, more rows: a workgroup quantizes its rows of A once into LDS, and its waves split N.
 # ======================================================================================================================
 @gluon.constexpr_function
@@ -1175,7 +1179,7 @@ def shared_rows_plan(block_m: int, block_n: int, warps: int, k: int, split_k: in
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/wave_split.py
+# mxfp4_mm/kernels/gfx950_wave_split.py
 # gfx950, few rows: the waves of a workgroup split K, work in registers alone, and sum once through LDS.
 # ======================================================================================================================
 @gluon.constexpr_function

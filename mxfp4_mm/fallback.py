@@ -10,7 +10,7 @@ import torch
 from triton.runtime import driver
 
 from mxfp4_mm.kernels.dot_scaled import quantize_once_plan
-from mxfp4_mm.kernels.quantize_once import quantize_launch
+from mxfp4_mm.kernels.gfx950_quantize_once import quantize_launch
 from mxfp4_mm.layouts import shuffled_scales_shape
 from mxfp4_mm.schedule import Plan, Problem, Runner, Schedule
 

@@ -13,9 +13,9 @@ import reference
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.gemm import gemm
 from mxfp4_mm.kernels.dot_scaled import DotScaledPlan, PortablePlan
-from mxfp4_mm.kernels.quantize_once import quantize_launch
-from mxfp4_mm.kernels.shared_rows import SharedRowsPlan
-from mxfp4_mm.kernels.wave_split import WaveSplitPlan
+from mxfp4_mm.kernels.gfx950_quantize_once import quantize_launch
+from mxfp4_mm.kernels.gfx950_shared_rows import SharedRowsPlan
+from mxfp4_mm.kernels.gfx950_wave_split import WaveSplitPlan
 from mxfp4_mm.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.schedule import Problem
 

@@ -6,10 +6,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mxfp4_mm.kernels.convert import quantize_tile
-from mxfp4_mm.kernels.fence import asm_fence
-from mxfp4_mm.kernels.quantize_once import quantize_first
-from mxfp4_mm.kernels.software import software_dot
+from mxfp4_mm.kernels.gfx950_convert import quantize_tile
+from mxfp4_mm.kernels.gfx950_fence import asm_fence
+from mxfp4_mm.kernels.gfx950_quantize_once import quantize_first
+from mxfp4_mm.kernels.portable_dot import software_dot
 from mxfp4_mm.kernels.tiles import Gfx950Plan, TiledPlan, load_bias, result_offsets, tile_origin
 from mxfp4_mm.schedule import Problem, Schedule
 

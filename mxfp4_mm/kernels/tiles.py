@@ -1,4 +1,4 @@
-"""What the tiled GEMMs share: their options, which tile a workgroup takes, and where its result goes."""
+"""What the gfx950 and portable GEMMs share: their options, which tile a workgroup takes, and where its result goes."""
 
 from dataclasses import dataclass
 from typing import Any

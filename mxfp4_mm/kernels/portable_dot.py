@@ -6,7 +6,7 @@ Triton's own emulation of tl.dot_scaled will not do: it reads scale byte 0 as ze
 import triton
 import triton.language as tl
 
-from mxfp4_mm.kernels.convert import scale_exponents, split_pairs
+from mxfp4_mm.kernels.groups import scale_exponents, split_pairs
 
 
 @triton.jit

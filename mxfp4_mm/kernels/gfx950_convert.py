@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from mxfp4_mm.kernels.groups import scale_exponents, split_pairs
+
 
 @triton.constexpr_function
 def convert_asm(operands: int, words: int) -> str:
@@ -30,25 +32,6 @@ def convert_constraints(inputs: int, words: int) -> str:
 @triton.constexpr_function
 def narrow_shape(shape: list[int], factor: int) -> list[int]:
     return [*shape[:-1], shape[-1] // factor]
-
-
-@triton.jit
-def max_with_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def scale_exponents(groups: tl.tensor) -> tl.tensor:
-    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
-    amax = tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
-    exponent = tl.maximum((amax + 0x200000) >> 23, 2) - 2
-    return tl.where(amax >= 0x7F800000, 255, exponent)
-
-
-@triton.jit
-def split_pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The even and the odd elements of [groups, n]."""
-    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.kernels.convert import quantize_tile
-from mxfp4_mm.kernels.fence import asm_fence
+from mxfp4_mm.kernels.gfx950_convert import quantize_tile
+from mxfp4_mm.kernels.gfx950_fence import asm_fence
 from mxfp4_mm.schedule import Launch, Problem, Schedule
 
 
