@@ -6,14 +6,14 @@ from typing import Any
 import triton
 
 from mxfp4_mm.fallback import AiterPlan, aiter_can_run
-from mxfp4_mm.kernels.dot_scaled import DotScaledPlan, PortablePlan, quantize_once_plan
+from mxfp4_mm.kernels.dot_scaled import DotScaledPlan, quantize_once_plan
 from mxfp4_mm.kernels.gfx950_shared_rows import SharedRowsPlan, shared_rows_plan
 from mxfp4_mm.kernels.gfx950_wave_split import WaveSplitPlan, wave_split_plan
 from mxfp4_mm.kernels.tiles import Gfx950Plan
 from mxfp4_mm.leaderboard.configs import GFX950_PLAIN, GFX950_USE_PLAIN
 from mxfp4_mm.schedule import Plan
 
-GFX950_PLANS: tuple[type[Plan], ...] = (WaveSplitPlan, SharedRowsPlan, DotScaledPlan, PortablePlan, AiterPlan)
+GFX950_PLANS: tuple[type[Plan], ...] = (WaveSplitPlan, SharedRowsPlan, DotScaledPlan, AiterPlan)
 GFX950_CUS = 256
 
 

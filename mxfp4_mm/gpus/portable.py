@@ -7,6 +7,8 @@ import triton
 from mxfp4_mm.kernels.dot_scaled import PortablePlan
 from mxfp4_mm.schedule import Plan
 
+PORTABLE_PLANS: tuple[type[Plan], ...] = (PortablePlan,)
+
 
 def portable_heuristic(m: int, n: int, k: int) -> PortablePlan:
     if m > 32:
