@@ -21,7 +21,9 @@ def plain_codes(name: str, codes: torch.Tensor, rank: int) -> torch.Tensor:
             f"got shape {list(codes.shape)}"
         )
     if codes.shape[-1] % GROUP_BYTES:
-        raise ValueError(f"K must be a multiple of 32, but {name} of shape {list(codes.shape)} has K/2 columns")
+        raise ValueError(
+            f"K must be a multiple of 32, but {name} has shape {list(codes.shape)}, so K is {2 * codes.shape[-1]}"
+        )
     return codes
 
 

@@ -1,5 +1,6 @@
 """MXFP4Linear: the linear function as a module, with a state_dict that other libraries read and write."""
 
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -16,8 +17,8 @@ from mxfp4_mm.layouts import (
     unshuffle_codes,
     unshuffle_scales,
 )
-from mxfp4_mm.validate import check_tensor
-from mxfp4_mm.weights import pack, quantize
+from mxfp4_mm.validate import check_dtype, check_tensor
+from mxfp4_mm.weights import FLOAT_DTYPES, pack, quantize
 
 
 class MXFP4Linear(nn.Module):
@@ -36,11 +37,18 @@ class MXFP4Linear(nn.Module):
         out_features: int,
         bias: bool = True,
         device: torch.device | str | None = None,
-        dtype: torch.dtype = torch.bfloat16,
+        dtype: torch.dtype | None = torch.bfloat16,
     ) -> None:
         super().__init__()
+        for name, size in (("in_features", in_features), ("out_features", out_features)):
+            if not isinstance(size, Integral):
+                raise TypeError(f"{name} must be an integer, got {type(size).__name__}")
+            if size < 0:
+                raise ValueError(f"{name} must not be negative, got {size}")
         if in_features % GROUP_SIZE:
             raise ValueError(f"in_features must be a multiple of 32, got {in_features}")
+        if dtype is not None and dtype not in FLOAT_DTYPES:
+            raise TypeError(f"dtype, which is the bias's, must be {' or '.join(map(str, FLOAT_DTYPES))}, got {dtype}")
         self.in_features, self.out_features = k, n = in_features, out_features
         for name, shape in (("_codes", shuffled_codes_shape(n, k)), ("_scales", shuffled_scales_shape(n, k))):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.uint8, device=device), persistent=False)
@@ -55,7 +63,7 @@ class MXFP4Linear(nn.Module):
         layer = cls(k, n, bias=False, device="meta")
         layer._codes, layer._scales = packed._codes, packed._scales
         if bias is not None:
-            check_tensor("bias", bias, (torch.bfloat16, torch.float16, torch.float32), (n,), codes.device)
+            check_tensor("bias", bias, FLOAT_DTYPES, (n,), codes.device)
             layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
         return layer
 
@@ -66,21 +74,26 @@ class MXFP4Linear(nn.Module):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         if linear.in_features % GROUP_SIZE:
             raise ValueError(f"linear.in_features must be a multiple of 32, got {linear.in_features}")
+        check_dtype("linear.weight", linear.weight, FLOAT_DTYPES)
         return cls.from_packed(*quantize(linear.weight), linear.bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         buffers: Any = self._buffers  # Module.__getattr__ would cost more than all the checks.
-        codes, scales = buffers["_codes"], buffers["_scales"]
+        codes, scales, bias = buffers["_codes"], buffers["_scales"], self.bias
         if codes.dtype != torch.uint8:
             raise TypeError(f"the packed weight was cast to {codes.dtype}: use .to(dtype), as .type() casts integers")
-        return shuffled_linear(x, codes, scales, self.out_features, self.in_features, self.bias)
+        if bias is not None and bias.dtype == torch.float32:
+            raise TypeError("the layer's bias is float32: call .to(torch.bfloat16) or .half(), and pass x likewise")
+        return shuffled_linear(x, codes, scales, self.out_features, self.in_features, bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = unshuffle_codes(self._codes, self.out_features)
-        destination[prefix + "weight_scale"] = unshuffle_scales(self._scales, self.out_features, self.in_features)
+        n, k = self.out_features, self.in_features
+        # Unshuffling may give a view, of the buffer or of a padded copy. safetensors' save_model refuses the second.
+        destination[prefix + "weight"] = unshuffle_codes(self._codes, n).clone()
+        destination[prefix + "weight_scale"] = unshuffle_scales(self._scales, n, k).clone()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _shuffled(self, buffer: str, key: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Preparing weights: quantize, dequantize and pack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,10 +9,12 @@ from mxfp4_mm.formats import GROUP_SIZE, from_mxfp4, to_mxfp4
 from mxfp4_mm.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.validate import check_dtype
 
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantize floats [..., K] to MXFP4: uint8 codes [..., K/2] and uint8 scales [..., K/32]."""
-    check_dtype("x", x, (torch.bfloat16, torch.float16, torch.float32))
+    check_dtype("x", x, FLOAT_DTYPES)
     if x.ndim == 0 or x.shape[-1] % GROUP_SIZE:
         raise ValueError(f"the last dimension of x, K, must be a multiple of 32, got shape {list(x.shape)}")
     return to_mxfp4(x.detach())
@@ -23,9 +25,9 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return from_mxfp4(*plain_pair(codes, scales, rank=max(getattr(scales, "ndim", 2), 1)))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PackedWeight:
-    """What `pack` returns: a weight [N, K] in the kernels' layout, which may change between versions."""
+    """A weight [N, K] in the kernels' layout, which may change between versions. Only `pack` makes one."""
 
     _codes: torch.Tensor
     _scales: torch.Tensor
@@ -33,7 +35,7 @@ class PackedWeight:
 
     def to(self, device: torch.device | str | int) -> "PackedWeight":
         """The same weight on another device."""
-        return PackedWeight(self._codes.to(device=device), self._scales.to(device=device), self.shape)
+        return replace(self, _codes=self._codes.to(device=device), _scales=self._scales.to(device=device))
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self.shape}, device='{self._codes.device}')"
@@ -42,4 +44,5 @@ class PackedWeight:
 def pack(codes: torch.Tensor, scales: torch.Tensor) -> PackedWeight:
     """Shuffle and pad codes [N, K/2] and scales [N, K/32] for `linear`. The result shares no memory with them."""
     codes, scales = plain_pair(codes, scales, rank=2)
-    return PackedWeight(shuffle_codes(codes), shuffle_scales(scales), (codes.shape[0], 2 * codes.shape[1]))
+    shape = (codes.shape[0], 2 * codes.shape[1])
+    return PackedWeight(_codes=shuffle_codes(codes), _scales=shuffle_scales(scales), shape=shape)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from backends import random_matrix
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
 import mxfp4_mm
@@ -56,6 +56,18 @@ def test_a_round_trip_through_safetensors(layer, tmp_path, device):
     model = nn.Sequential(MXFP4Linear(K, N, device=device))
     model.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=device == "meta")
     assert torch.equal(model(X), layer(X))
+
+
+@pytest.mark.parametrize(("n", "k"), [(N, K), (16, 32), (48, 256)])
+def test_the_saved_weights_are_copies_without_padding(tmp_path, n, k):
+    layer, x = MXFP4Linear.from_linear(nn.Linear(k, n, bias=False)), random_matrix(3, k, 0)
+    output = layer(x)
+    save_model(layer, tmp_path / "model.safetensors")  # It refuses a tensor that is part of a larger one.
+    for tensor in layer.state_dict().values():
+        tensor.zero_()
+    fresh = MXFP4Linear(k, n, bias=False)
+    load_model(fresh, tmp_path / "model.safetensors")
+    assert torch.equal(layer(x), output) and torch.equal(fresh(x), output)
 
 
 def test_a_checkpoint_loads_in_place_one_shard_at_a_time(layer):
@@ -119,5 +131,15 @@ def test_a_bad_argument_is_named(layer):
         MXFP4Linear.from_linear(nn.Linear(48, 8))
     with pytest.raises(ValueError, match="in_features must be a multiple of 32, got 48"):
         MXFP4Linear(48, 8)
+    with pytest.raises(ValueError, match="out_features must not be negative, got -8"):
+        MXFP4Linear(32, -8)
+    with pytest.raises(TypeError, match="in_features must be an integer, got float"):
+        MXFP4Linear(64 / 2, 8)
+    with pytest.raises(TypeError, match=r"dtype, which is the bias's, must be .* got torch\.uint8"):
+        MXFP4Linear(32, 8, dtype=torch.uint8)
+    with pytest.raises(TypeError, match=r"linear\.weight must have dtype"):
+        MXFP4Linear.from_linear(nn.Linear(32, 8, dtype=torch.float64))
+    with pytest.raises(TypeError, match=r"bias is float32.*\.to\(torch\.bfloat16\)"):
+        MXFP4Linear.from_linear(nn.Linear(K, N))(X)
     with pytest.raises(ValueError, match=r"bias must have shape \[3\]"):
         MXFP4Linear.from_packed(*mxfp4_mm.quantize(X), torch.ones(4))

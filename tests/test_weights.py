@@ -67,6 +67,11 @@ def test_a_packed_weight_moves_between_devices():
     assert repr(packed.to("meta")) == "PackedWeight(shape=(5, 64), device='meta')"
 
 
+def test_plain_tensors_cannot_be_passed_off_as_packed():
+    with pytest.raises(TypeError):
+        mxfp4_mm.PackedWeight(*mxfp4_mm.quantize(torch.ones(5, 64)), (5, 64))
+
+
 def bytes_of(*shape):
     return torch.zeros(shape, dtype=torch.uint8)
 
