@@ -42,6 +42,7 @@ def test_without_a_gpu_check_uses_the_emulator_and_says_so(capsys, monkeypatch):
         ("cpu", "return reference.ref_kernel(data).T", "expected shape"),
         ("cpu", "print('noise')", "expected a tensor, got NoneType"),
         ("cpu", "raise KeyError('no such tile')", "KeyError: 'no such tile'"),
+        ("cpu", "raise SystemExit(0)", "SystemExit: 0"),
         ("cpu", "data[0].zero_(); return reference.ref_kernel(data)", "elements are wrong"),
         ("gfx950", "return reference.ref_kernel(data)", "nothing ran on the emulator"),
     ],
@@ -87,7 +88,9 @@ def test_what_needs_a_gpu_says_so(capsys, monkeypatch, command):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        (None, "is not a Python file"),
+        (None, "does not exist"),
+        ("raise SystemExit(0)", "cannot import"),
+        ("def custom_kernel(data): raise SystemExit(0)", "custom_kernel failed on 1,16,64: SystemExit"),
         ("import no_such_module", "cannot import"),
         ("x = 1", "defines no custom_kernel"),
         ("custom_kernel = len", "launched no Triton kernel"),
@@ -102,6 +105,16 @@ def test_a_file_that_cannot_be_used_is_named(capsys, tmp_path, source, reason):
     assert reason in capsys.readouterr().err
 
 
+def test_a_folder_is_not_taken_for_a_file(capsys, tmp_path):
+    assert main(["inspect", str(tmp_path)]) == 2
+    assert "is not a Python file" in capsys.readouterr().err
+
+
+def test_a_shape_too_large_for_memory_is_not_a_wrong_result(capsys):
+    assert main(["check", "--target", "cpu", "--shape", f"{2**30},16,{2**30}"]) == 2
+    assert "cannot make the inputs" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("argument", "reason"),
     [
@@ -110,6 +123,7 @@ def test_a_file_that_cannot_be_used_is_named(capsys, tmp_path, source, reason):
         ("--shape=1,17,64", "multiple of 16"),
         ("--shape=1,16,96", "K of 64"),
         ("--shape=-1,16,64", "M >= 0"),
+        ("--shape=99999999999999999999,16,64", "below 2^31"),
         ("--repeats=0", "positive integer"),
     ],
 )

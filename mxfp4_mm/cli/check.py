@@ -11,7 +11,15 @@ import torch
 from tqdm import tqdm
 
 from mxfp4_mm.cli import options
-from mxfp4_mm.cli.entry import cloned, describe_error, input_for, load_entry, plan_of, poisoned_allocations
+from mxfp4_mm.cli.entry import (
+    ENTRY_ERRORS,
+    cloned,
+    describe_error,
+    input_for,
+    load_entry,
+    plan_of,
+    poisoned_allocations,
+)
 from mxfp4_mm.cli.machine import describe_versions, require_gpu, software_versions
 from mxfp4_mm.cli.tables import failure_list, markdown_table, shape_label
 from mxfp4_mm.emulator import emulate
@@ -42,7 +50,7 @@ def check_shape(entry: ModuleType, target: str, arch: str, shape: Shape) -> dict
             row["max_error"] = error.item() if error.isfinite() else None
         if row["passed"] and target == "gfx950" and expected.numel() and not launches:
             row["passed"], row["message"] = False, "no Triton kernel was launched, so nothing ran on the emulator"
-    except Exception as error:
+    except ENTRY_ERRORS as error:
         row["passed"], row["message"] = False, describe_error(error)
     return row
 

@@ -11,17 +11,23 @@ from typing import Any
 import torch
 
 from mxfp4_mm.cli.options import LEADERBOARD, UsageError
+from mxfp4_mm.cli.tables import shape_label
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES, Shape
 from mxfp4_mm.leaderboard.reference import generate_input
 from mxfp4_mm.leaderboard.task import input_t
 
+# What an entry's code can raise. Its sys.exit(0) must not become the command's verdict.
+ENTRY_ERRORS = (Exception, SystemExit)
 
-def describe_error(error: Exception) -> str:
+
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip()
 
 
 def load_entry(path: Path) -> ModuleType:
     """Import a submission file. It can import the files beside it, and failing those our task and reference."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
     spec = importlib.util.spec_from_file_location("mxfp4_mm_entry", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise UsageError(f"{path} is not a Python file")
@@ -29,7 +35,7 @@ def load_entry(path: Path) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except ENTRY_ERRORS as error:
         raise UsageError(f"cannot import {path}: {describe_error(error)}") from error
     if not callable(getattr(module, "custom_kernel", None)):
         raise UsageError(f"{path} defines no custom_kernel")
@@ -44,7 +50,10 @@ def plan_of(entry: ModuleType, arch: str, shape: Shape) -> str | None:
 
 def input_for(shape: Shape, device: str) -> input_t:
     """Inputs drawn with the leaderboard's seed, if the shape has one."""
-    return generate_input(*shape, seed=(TEST_SHAPES | RANKED_SHAPES).get(shape, 0), device=device)
+    try:
+        return generate_input(*shape, seed=(TEST_SHAPES | RANKED_SHAPES).get(shape, 0), device=device)
+    except RuntimeError as error:  # Out of memory.
+        raise UsageError(f"cannot make the inputs for {shape_label(shape)}: {error}") from error
 
 
 def cloned(data: input_t) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mxfp4_mm.cli import options
-from mxfp4_mm.cli.entry import describe_error, input_for, load_entry, plan_of
+from mxfp4_mm.cli.entry import ENTRY_ERRORS, describe_error, input_for, load_entry, plan_of
 from mxfp4_mm.cli.tables import markdown_table, shape_label
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.leaderboard.configs import Shape
@@ -42,7 +42,7 @@ def inspect_shape(entry: ModuleType, shape: Shape, asm: bool) -> dict[str, Any]:
     try:
         with emulate() as launches:
             entry.custom_kernel(data)
-    except Exception as error:
+    except ENTRY_ERRORS as error:
         raise options.UsageError(f"custom_kernel failed on {shape_label(shape)}: {describe_error(error)}") from error
     if not launches:
         raise options.UsageError(f"custom_kernel launched no Triton kernel on {shape_label(shape)}")

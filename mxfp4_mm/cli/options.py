@@ -28,6 +28,8 @@ def parse_shape(text: str) -> Shape:
         raise argparse.ArgumentTypeError(f"expected three integers, M,N,K, got '{text}'") from None
     if min(m, n, k) < 0 or not n or not k or n % 16 or k % 64:
         raise argparse.ArgumentTypeError(f"need M >= 0, N a positive multiple of 16 and K of 64, got '{text}'")
+    if max(m, n, k) >= 2**31:
+        raise argparse.ArgumentTypeError(f"M, N and K must each be below 2^31, got '{text}'")
     return m, n, k
 
 
