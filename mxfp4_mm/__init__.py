@@ -1,4 +1,4 @@
-"""Fused MXFP4 quantize + GEMM. These names and `mxfp4_mm.emulator.emulate` are public; all else is internal."""
+"""Fused MXFP4 quantize + GEMM. The names in `__all__`, here and in `mxfp4_mm.emulator`, are public; no others are."""
 
 from mxfp4_mm.functional import linear
 from mxfp4_mm.layer import MXFP4Linear
