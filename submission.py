@@ -2199,20 +2199,55 @@ class HopperWgmmaPlan(Plan):
 # Hopper (H100, H200): which kernel and tile suit a shape.
 # ======================================================================================================================
 HOPPER_PLANS: tuple[type[Plan], ...] = (HopperLanesPlan, HopperWgmmaPlan)
+HOPPER_SMS = 132
+
+# Roughly, in µs on an H100: what a block takes to start and to write its tile, and for each 128 of K.
+WGMMA_COSTS = {
+    HopperWgmmaPlan(16): (1.3, 0.21),
+    HopperWgmmaPlan(32): (1.4, 0.22),
+    HopperWgmmaPlan(64): (1.5, 0.25),
+    HopperWgmmaPlan(128): (1.9, 0.34),
+    HopperWgmmaPlan(256, 128, teams=1): (3.0, 1.2),
+}
+REDUCE_COST = 1.3
+
+
+def filling_split(n: int, k: int) -> int:
+    """Into how many parts K goes, of 512 at least, for one row of tiles to fill the GPU."""
+    return max(1, min(HOPPER_SMS // triton.cdiv(n, 64), k // 512, 16))
+
+
+def wgmma_cost(plan: HopperWgmmaPlan, m: int, n: int, k: int) -> float:
+    """An SM holds one block at a time, so blocks run in waves."""
+    fixed, step = WGMMA_COSTS[replace(plan, split_k=1)]
+    waves: int = triton.cdiv(triton.cdiv(m, plan.block_m) * triton.cdiv(n, plan.block_n) * plan.split_k, HOPPER_SMS)
+    return waves * (fixed + step * k / 128 / plan.split_k) + REDUCE_COST * (plan.split_k > 1)
 
 
 def hopper_heuristic(m: int, n: int, k: int) -> Plan:
+    split = filling_split(n, k)
     if m <= 32 and k <= 1024:
         return HopperLanesPlan(8 if m <= 8 else 16, 32)
-    if m <= 32 and n <= 4096:
-        return HopperWgmmaPlan(16, fused=3, split_k=min(64, 132 // triton.cdiv(n, 64)))
-    if m > 256:
-        return HopperWgmmaPlan(256, 128, 1)
-    return HopperWgmmaPlan(min(128, max(16, triton.next_power_of_2(m))))
+    if m <= 8 and (split == 1 or k <= 2048):
+        return HopperLanesPlan(8, 64) if n >= 128 * HOPPER_SMS else HopperLanesPlan(8, 32, warps=8)
+    if m <= 16 and k <= 2048 * split and n <= 64 * HOPPER_SMS:
+        return HopperWgmmaPlan(16, split_k=split, fused=3)
+    plans = [*WGMMA_COSTS, HopperWgmmaPlan(32, split_k=split), HopperWgmmaPlan(128, split_k=split)]
+    return min(plans, key=lambda plan: wgmma_cost(plan, m, n, k))
 
 
 def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
-    return []
+    plans: list[Plan] = []
+    splits = sorted({1, filling_split(n, k)})
+    if m <= 32:
+        rows = 8 if m <= 8 else 16
+        plans += [HopperLanesPlan(rows, columns, warps) for columns in (16, 32, 64) for warps in (4, 8)]
+        plans += [HopperWgmmaPlan(rows, split_k=split, fused=3) for split in splits]
+    for rows in (16, 32, 64, 128, 256):
+        if min(m, 256) // 4 <= rows < max(2 * m, 32):
+            tiles = [(64, 1), (128, 1)] + [(64, 2)] * (rows <= 128)
+            plans += [HopperWgmmaPlan(rows, columns, teams, split) for columns, teams in tiles for split in splits]
+    return plans
 
 
 # ======================================================================================================================
@@ -2297,7 +2332,7 @@ def candidate_plans(arch: str, m: int, n: int, k: int) -> list[Plan]:
 # Runs a Schedule: allocates its tensors and launches its kernels.
 # ======================================================================================================================
 # A compiled kernel with its grid, what picks its tensors from the call's, and its other arguments.
-BoundLaunch = tuple[Callable[..., None], Callable[[list[Any]], Any], list[Any]]
+BoundLaunch = tuple[Any, Callable[[list[Any]], Any], list[Any]]
 
 
 class Program:
@@ -2321,16 +2356,23 @@ class Program:
             # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
             typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *tensors[3:]]
             self.bound = [self.bind(launch, typed) for launch in self.launches]
+        self.launch(tensors)
+        return tensors[4]
+
+    def launch(self, tensors: list[Any]) -> None:
         for run, pick, constants in self.bound:
             run(*pick(tensors), *constants)
-        return tensors[4]
+
+    def launcher(self, compiled: Any, grid: tuple[int, ...]) -> Any:
+        return compiled[grid]
 
     def bind(self, launch: Launch, tensors: list[Any]) -> BoundLaunch:
         """Compile a launch and fix its arguments: Triton's lookup of a variant costs more than the launch itself."""
         pick = itemgetter(*map(self.names.index, launch.tensors))
         grid = (*launch.grid, 1, 1)[:3]
         compiled = launch.kernel.run(*pick(tensors), grid=grid, warmup=True, **launch.arguments)
-        return compiled[grid], pick, [launch.arguments[name] for name in launch.kernel.arg_names[len(launch.tensors) :]]
+        constants = [launch.arguments[name] for name in launch.kernel.arg_names[len(launch.tensors) :]]
+        return self.launcher(compiled, grid), pick, constants
 
 
 # ======================================================================================================================
@@ -2386,6 +2428,7 @@ def prepare_runner(
     n: int,
     has_bias: bool,
     plan: Plan | None,
+    gpu_program: Callable[..., Program],
     *variant: object,
 ) -> Runner:
     """Plan a call. `variant` holds what else Triton compiles for: the driver and the tensors' alignment."""
@@ -2400,7 +2443,7 @@ def prepare_runner(
     problem = Problem(m, n, k, dtype, (row_stride, column_stride), has_bias)
     work = (plan or choose_plan(arch, m, n, k)).prepare(problem)
     if isinstance(work, Schedule):
-        run: Runner = Program(work, shape, dtype, device)
+        run: Runner = (gpu_program if device.type == "cuda" else Program)(work, shape, dtype, device)
     else:
         run = work if len(shape) == 2 else with_leading_dimensions(work, shape)
     return on_device(run, device) if device.type == "cuda" and torch.cuda.device_count() > 1 else run
@@ -2413,6 +2456,7 @@ def gemm(
     n: int,
     bias: torch.Tensor | None = None,
     plan: Plan | None = None,
+    gpu_program: Callable[..., Program] = Program,
 ) -> torch.Tensor:
     """quantize(a) @ B.T + bias, for arguments that the caller has validated.
 
@@ -2421,5 +2465,7 @@ def gemm(
     a's dtype.
     """
     aligned = a.data_ptr() % 16 == 0, bias is None or bias.data_ptr() % 16 == 0
-    run = prepare_runner(a.shape, a.stride(), a.dtype, a.device, n, bias is not None, plan, driver._active, aligned)
+    run = prepare_runner(
+        a.shape, a.stride(), a.dtype, a.device, n, bias is not None, plan, gpu_program, driver._active, aligned
+    )
     return run(a, b, scales, bias)

@@ -6,6 +6,7 @@ import torch
 from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
+from mxfp4_mm.direct import DirectProgram
 from mxfp4_mm.gemm import gemm
 from mxfp4_mm.op import ACTIVATION_DTYPES, linear_op
 from mxfp4_mm.validate import check_dtype, check_tensor
@@ -42,8 +43,7 @@ def shuffled_linear(
         or _get_tracing_state()
         or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
     )
-    if not recorded and (len(shape) == 2 or x.is_contiguous()):
-        return gemm(x, codes, scales, n, bias)
+    if not recorded:
+        return gemm(x if len(shape) == 2 else x.contiguous(), codes, scales, n, bias, None, DirectProgram)
     *leading, _ = shape
-    multiply = linear_op if recorded else gemm
-    return multiply(x.reshape(math.prod(leading), k), codes, scales, n, bias).view(*leading, n)
+    return linear_op(x.reshape(math.prod(leading), k), codes, scales, n, bias).view(*leading, n)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ def prepare_runner(
     n: int,
     has_bias: bool,
     plan: Plan | None,
+    gpu_program: Callable[..., Program],
     *variant: object,
 ) -> Runner:
     """Plan a call. `variant` holds what else Triton compiles for: the driver and the tensors' alignment."""
@@ -75,7 +77,7 @@ def prepare_runner(
     problem = Problem(m, n, k, dtype, (row_stride, column_stride), has_bias)
     work = (plan or choose_plan(arch, m, n, k)).prepare(problem)
     if isinstance(work, Schedule):
-        run: Runner = Program(work, shape, dtype, device)
+        run: Runner = (gpu_program if device.type == "cuda" else Program)(work, shape, dtype, device)
     else:
         run = work if len(shape) == 2 else with_leading_dimensions(work, shape)
     return on_device(run, device) if device.type == "cuda" and torch.cuda.device_count() > 1 else run
@@ -88,6 +90,7 @@ def gemm(
     n: int,
     bias: torch.Tensor | None = None,
     plan: Plan | None = None,
+    gpu_program: Callable[..., Program] = Program,
 ) -> torch.Tensor:
     """quantize(a) @ B.T + bias, for arguments that the caller has validated.
 
@@ -96,5 +99,7 @@ def gemm(
     a's dtype.
     """
     aligned = a.data_ptr() % 16 == 0, bias is None or bias.data_ptr() % 16 == 0
-    run = prepare_runner(a.shape, a.stride(), a.dtype, a.device, n, bias is not None, plan, driver._active, aligned)
+    run = prepare_runner(
+        a.shape, a.stride(), a.dtype, a.device, n, bias is not None, plan, gpu_program, driver._active, aligned
+    )
     return run(a, b, scales, bias)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from mxfp4_mm.direct import DirectProgram
 from mxfp4_mm.gemm import gemm
 from mxfp4_mm.validate import check_dtype, check_shuffled, check_tensor
 
@@ -22,7 +23,7 @@ def linear_op(
     if bias is not None:
         check_tensor("bias", bias, (x.dtype,), (n,), x.device)
         bias = bias.contiguous()
-    return gemm(x, codes, scales, n, bias)
+    return gemm(x, codes, scales, n, bias, gpu_program=DirectProgram)
 
 
 @linear_op.register_fake

@@ -10,7 +10,7 @@ import torch
 from mxfp4_mm.schedule import Launch, Schedule, check_reach
 
 # A compiled kernel with its grid, what picks its tensors from the call's, and its other arguments.
-BoundLaunch = tuple[Callable[..., None], Callable[[list[Any]], Any], list[Any]]
+BoundLaunch = tuple[Any, Callable[[list[Any]], Any], list[Any]]
 
 
 class Program:
@@ -34,13 +34,20 @@ class Program:
             # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
             typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *tensors[3:]]
             self.bound = [self.bind(launch, typed) for launch in self.launches]
+        self.launch(tensors)
+        return tensors[4]
+
+    def launch(self, tensors: list[Any]) -> None:
         for run, pick, constants in self.bound:
             run(*pick(tensors), *constants)
-        return tensors[4]
+
+    def launcher(self, compiled: Any, grid: tuple[int, ...]) -> Any:
+        return compiled[grid]
 
     def bind(self, launch: Launch, tensors: list[Any]) -> BoundLaunch:
         """Compile a launch and fix its arguments: Triton's lookup of a variant costs more than the launch itself."""
         pick = itemgetter(*map(self.names.index, launch.tensors))
         grid = (*launch.grid, 1, 1)[:3]
         compiled = launch.kernel.run(*pick(tensors), grid=grid, warmup=True, **launch.arguments)
-        return compiled[grid], pick, [launch.arguments[name] for name in launch.kernel.arg_names[len(launch.tensors) :]]
+        constants = [launch.arguments[name] for name in launch.kernel.arg_names[len(launch.tensors) :]]
+        return self.launcher(compiled, grid), pick, constants

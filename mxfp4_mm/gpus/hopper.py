@@ -1,5 +1,7 @@
 """Hopper (H100, H200): which kernel and tile suit a shape."""
 
+from dataclasses import replace
+
 import triton
 
 from mxfp4_mm.kernels.hopper_lanes import HopperLanesPlan
@@ -7,17 +9,52 @@ from mxfp4_mm.kernels.hopper_wgmma import HopperWgmmaPlan
 from mxfp4_mm.schedule import Plan
 
 HOPPER_PLANS: tuple[type[Plan], ...] = (HopperLanesPlan, HopperWgmmaPlan)
+HOPPER_SMS = 132
+
+# Roughly, in µs on an H100: what a block takes to start and to write its tile, and for each 128 of K.
+WGMMA_COSTS = {
+    HopperWgmmaPlan(16): (1.3, 0.21),
+    HopperWgmmaPlan(32): (1.4, 0.22),
+    HopperWgmmaPlan(64): (1.5, 0.25),
+    HopperWgmmaPlan(128): (1.9, 0.34),
+    HopperWgmmaPlan(256, 128, teams=1): (3.0, 1.2),
+}
+REDUCE_COST = 1.3
+
+
+def filling_split(n: int, k: int) -> int:
+    """Into how many parts K goes, of 512 at least, for one row of tiles to fill the GPU."""
+    return max(1, min(HOPPER_SMS // triton.cdiv(n, 64), k // 512, 16))
+
+
+def wgmma_cost(plan: HopperWgmmaPlan, m: int, n: int, k: int) -> float:
+    """An SM holds one block at a time, so blocks run in waves."""
+    fixed, step = WGMMA_COSTS[replace(plan, split_k=1)]
+    waves: int = triton.cdiv(triton.cdiv(m, plan.block_m) * triton.cdiv(n, plan.block_n) * plan.split_k, HOPPER_SMS)
+    return waves * (fixed + step * k / 128 / plan.split_k) + REDUCE_COST * (plan.split_k > 1)
 
 
 def hopper_heuristic(m: int, n: int, k: int) -> Plan:
+    split = filling_split(n, k)
     if m <= 32 and k <= 1024:
         return HopperLanesPlan(8 if m <= 8 else 16, 32)
-    if m <= 32 and n <= 4096:
-        return HopperWgmmaPlan(16, fused=3, split_k=min(64, 132 // triton.cdiv(n, 64)))
-    if m > 256:
-        return HopperWgmmaPlan(256, 128, 1)
-    return HopperWgmmaPlan(min(128, max(16, triton.next_power_of_2(m))))
+    if m <= 8 and (split == 1 or k <= 2048):
+        return HopperLanesPlan(8, 64) if n >= 128 * HOPPER_SMS else HopperLanesPlan(8, 32, warps=8)
+    if m <= 16 and k <= 2048 * split and n <= 64 * HOPPER_SMS:
+        return HopperWgmmaPlan(16, split_k=split, fused=3)
+    plans = [*WGMMA_COSTS, HopperWgmmaPlan(32, split_k=split), HopperWgmmaPlan(128, split_k=split)]
+    return min(plans, key=lambda plan: wgmma_cost(plan, m, n, k))
 
 
 def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
-    return []
+    plans: list[Plan] = []
+    splits = sorted({1, filling_split(n, k)})
+    if m <= 32:
+        rows = 8 if m <= 8 else 16
+        plans += [HopperLanesPlan(rows, columns, warps) for columns in (16, 32, 64) for warps in (4, 8)]
+        plans += [HopperWgmmaPlan(rows, split_k=split, fused=3) for split in splits]
+    for rows in (16, 32, 64, 128, 256):
+        if min(m, 256) // 4 <= rows < max(2 * m, 32):
+            tiles = [(64, 1), (128, 1)] + [(64, 2)] * (rows <= 128)
+            plans += [HopperWgmmaPlan(rows, columns, teams, split) for columns, teams in tiles for split in splits]
+    return plans
