@@ -1679,6 +1679,9 @@ class HopperLanesPlan(Plan):
 #
 #     A of every stage | codes and scales of every stage | a full and an empty barrier for every stage
 # ======================================================================================================================
+STAGES_IN_FLIGHT = gl.constexpr(3)  # when A does not pace them. With more, DRAM serves late steps before early ones.
+
+
 @dataclass(frozen=True)
 class Ring:
     """A tile's sizes, then sizes and offsets in bytes."""
@@ -1844,8 +1847,8 @@ def fill_ring(
     for step in range(start, stop):
         full = full_barrier(stage, RING, PASS)
         if FUSED:
-            if stage >= FUSED:  # With more in flight, DRAM serves late steps before early ones.
-                await_barrier(full - 16 * FUSED, 0)
+            if stage >= STAGES_IN_FLIGHT:
+                await_barrier(full - 16 * STAGES_IN_FLIGHT, 0)
             copy_weights(b, scales, n0, step, stage, full, policy, N, K, RING, 0)
         else:
             await_barrier(full + 8, phase)
@@ -2147,9 +2150,10 @@ class HopperWgmmaPlan(Plan):
     teams: int = 2
     split_k: int = 1  # At most this many blocks share a tile's K, and a further launch sums their parts.
     stages: int = 8  # At most: shared memory may hold fewer.
-    fused: int = 0  # A block quantizes all its A before it multiplies. K is split until a part fits in the ring.
+    fused: bool = False  # A block quantizes all its A before it multiplies. K is split until a part fits in the ring.
 
     def __post_init__(self) -> None:
+        self.require("fused", (False, True))
         self.require("block_n", (64, 128))
         self.require("teams", (2,) if self.fused else (1, 2))
         self.require("split_k", range(1, 65))
@@ -2231,7 +2235,7 @@ def hopper_heuristic(m: int, n: int, k: int) -> Plan:
     if m <= 8 and (split == 1 or k <= 2048):
         return HopperLanesPlan(8, 64) if n >= 128 * HOPPER_SMS else HopperLanesPlan(8, 32, warps=8)
     if m <= 16 and k <= 2048 * split and n <= 64 * HOPPER_SMS:
-        return HopperWgmmaPlan(16, split_k=split, fused=3)
+        return HopperWgmmaPlan(16, split_k=split, fused=True)
     plans = [*WGMMA_COSTS, HopperWgmmaPlan(32, split_k=split), HopperWgmmaPlan(128, split_k=split)]
     return min(plans, key=lambda plan: wgmma_cost(plan, m, n, k))
 
@@ -2242,7 +2246,7 @@ def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
     if m <= 32:
         rows = 8 if m <= 8 else 16
         plans += [HopperLanesPlan(rows, columns, warps) for columns in (16, 32, 64) for warps in (4, 8)]
-        plans += [HopperWgmmaPlan(rows, split_k=split, fused=3) for split in splits]
+        plans += [HopperWgmmaPlan(rows, split_k=split, fused=True) for split in splits]
     for rows in (16, 32, 64, 128, 256):
         if min(m, 256) // 4 <= rows < max(2 * m, 32):
             tiles = [(64, 1), (128, 1)] + [(64, 2)] * (rows <= 128)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 PLANS = [
     HopperLanesPlan(8, 16, warps=8),
     HopperLanesPlan(16, 64),
-    HopperWgmmaPlan(16, fused=3),
+    HopperWgmmaPlan(16, fused=True),
     HopperWgmmaPlan(16, stages=2, split_k=2),
     HopperWgmmaPlan(32, 128),
     HopperWgmmaPlan(128),

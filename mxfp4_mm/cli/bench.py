@@ -15,7 +15,7 @@ from tqdm import tqdm
 import mxfp4_mm
 from mxfp4_mm.cli import contenders, options, timing
 from mxfp4_mm.cli.bench_report import SUBMISSION, render, summarize
-from mxfp4_mm.cli.entry import describe_error, input_for, load_entry, plan_of
+from mxfp4_mm.cli.entry import ENTRY_ERRORS, describe_error, input_for, load_entry, plan_of
 from mxfp4_mm.cli.machine import require_gpu, software_versions
 from mxfp4_mm.cli.tables import shape_label
 from mxfp4_mm.cli.yardsticks import empty_gemm_kernel, empty_kernel
@@ -39,7 +39,7 @@ def race(entry: ModuleType, arch: str, shape: Shape, repeats: int) -> dict[str, 
     for name, prepare in field.items():
         try:
             calls[name] = prepare(case)
-        except Exception as error:
+        except ENTRY_ERRORS as error:
             failures[name] = describe_error(error)
     if SUBMISSION in calls:
         plan = plan_of(entry, arch, shape)

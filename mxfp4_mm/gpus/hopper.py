@@ -41,7 +41,7 @@ def hopper_heuristic(m: int, n: int, k: int) -> Plan:
     if m <= 8 and (split == 1 or k <= 2048):
         return HopperLanesPlan(8, 64) if n >= 128 * HOPPER_SMS else HopperLanesPlan(8, 32, warps=8)
     if m <= 16 and k <= 2048 * split and n <= 64 * HOPPER_SMS:
-        return HopperWgmmaPlan(16, split_k=split, fused=3)
+        return HopperWgmmaPlan(16, split_k=split, fused=True)
     plans = [*WGMMA_COSTS, HopperWgmmaPlan(32, split_k=split), HopperWgmmaPlan(128, split_k=split)]
     return min(plans, key=lambda plan: wgmma_cost(plan, m, n, k))
 
@@ -52,7 +52,7 @@ def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
     if m <= 32:
         rows = 8 if m <= 8 else 16
         plans += [HopperLanesPlan(rows, columns, warps) for columns in (16, 32, 64) for warps in (4, 8)]
-        plans += [HopperWgmmaPlan(rows, split_k=split, fused=3) for split in splits]
+        plans += [HopperWgmmaPlan(rows, split_k=split, fused=True) for split in splits]
     for rows in (16, 32, 64, 128, 256):
         if min(m, 256) // 4 <= rows < max(2 * m, 32):
             tiles = [(64, 1), (128, 1)] + [(64, 2)] * (rows <= 128)

@@ -15,6 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from mxfp4_mm.kernels.hopper_tiles import ptx, thread_indices
 
+STAGES_IN_FLIGHT = gl.constexpr(3)  # when A does not pace them. With more, DRAM serves late steps before early ones.
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -181,8 +183,8 @@ def fill_ring(
     for step in range(start, stop):
         full = full_barrier(stage, RING, PASS)
         if FUSED:
-            if stage >= FUSED:  # With more in flight, DRAM serves late steps before early ones.
-                await_barrier(full - 16 * FUSED, 0)
+            if stage >= STAGES_IN_FLIGHT:
+                await_barrier(full - 16 * STAGES_IN_FLIGHT, 0)
             copy_weights(b, scales, n0, step, stage, full, policy, N, K, RING, 0)
         else:
             await_barrier(full + 8, phase)

@@ -185,9 +185,10 @@ class HopperWgmmaPlan(Plan):
     teams: int = 2
     split_k: int = 1  # At most this many blocks share a tile's K, and a further launch sums their parts.
     stages: int = 8  # At most: shared memory may hold fewer.
-    fused: int = 0  # A block quantizes all its A before it multiplies. K is split until a part fits in the ring.
+    fused: bool = False  # A block quantizes all its A before it multiplies. K is split until a part fits in the ring.
 
     def __post_init__(self) -> None:
+        self.require("fused", (False, True))
         self.require("block_n", (64, 128))
         self.require("teams", (2,) if self.fused else (1, 2))
         self.require("split_k", range(1, 65))
