@@ -2205,7 +2205,7 @@ class HopperWgmmaPlan(Plan):
 HOPPER_PLANS: tuple[type[Plan], ...] = (HopperLanesPlan, HopperWgmmaPlan)
 HOPPER_SMS = 132
 
-# Roughly, in µs on an H100: what a block takes to start and to write its tile, and for each 128 of K.
+# Estimates, in µs on an H100, of what a block takes to start and to write its tile, and for each 128 of K.
 WGMMA_COSTS = {
     HopperWgmmaPlan(16): (1.3, 0.21),
     HopperWgmmaPlan(32): (1.4, 0.22),
