@@ -1358,6 +1358,7 @@ def gfx950_candidates(m: int, n: int, k: int) -> list[Plan]:
 # its value and B at 2^-5, where every value is exact, and sums are multiplied by SUM_SCALE.
 # ======================================================================================================================
 SUM_SCALE = gl.constexpr(64.0)
+SHORT_DECODE_LIMIT = gl.constexpr(133)  # the largest scale byte whose factor, 2^(e - 6), is one bf16
 BOTH_EXPONENTS = gl.constexpr(0x00800080)  # e times this is 2^(e - 127) in both halves of a register.
 
 # Moves each nibble's sign to bit 15 and its magnitude to bits 8 to 6, two nibbles a shift. That is the bf16 for
@@ -1368,6 +1369,12 @@ SPREAD_NIBBLES = gl.constexpr(
     "shr.u32 x, $4, 6; lop3.b32 $3, x, $4, 0x01dc01dc, 0xe4; shl.b32 $2, $3, 4;"
     + "".join(f"and.b32 ${pair}, ${pair}, 0x81c081c0;" for pair in range(4))
     + "}"
+)
+
+# Takes 8 elements in four registers. Its even results are their four pairs, and its odd results are unused.
+PAIR_UP = gl.constexpr(
+    "prmt.b32 $0, $8, $10, 0x5410; prmt.b32 $2, $8, $10, 0x7632;"
+    "prmt.b32 $4, $9, $11, 0x5410; prmt.b32 $6, $9, $11, 0x7632;"
 )
 
 # Rounds half-scale values to half the E2M1 grid. With u = x, or 0.75 of its sign if that is larger, the bf16 step of
@@ -1397,29 +1404,21 @@ def pair_of_scale(exponent: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def as_bf16_words(x: tl.tensor) -> tl.tensor:
-    """[rows, 4, 32] of A as [rows, 4, 16] registers."""
+def as_bf16(x: tl.tensor) -> tl.tensor:
     if x.dtype == gl.float16:  # Rounding to odd keeps a value on its side of every threshold of the quantizer.
         wide = x.to(gl.float32).to(gl.int32, bitcast=True)
         x = ((wide | ((wide & 0xFFFF) + 0xFFFF)) >> 16).to(gl.int16).to(gl.bfloat16, bitcast=True)
-    low, high = gl.split(x.reshape(x.shape[0], 4, 16, 2))
-    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.int32, True, 1)
+    return x
 
 
 @gluon.jit
 def quantize_pairs(x: tl.tensor) -> tl.tensor:
     """[rows, 4, 32] of A to [rows, 4, 16] pairs of its MXFP4 values. NaN and Inf come out as NaN."""
     ROWS: tl.constexpr = x.shape[0]
-    low, high = gl.split(as_bf16_words(x).reshape(ROWS, 4, 4, 2, 2).permute(0, 1, 2, 4, 3))
-    even, odd = gl.inline_asm_elementwise(
-        "prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;",
-        "=&r,=&r,r,r",
-        [low, high],
-        (gl.int32,) * 2,
-        True,
-        1,
+    pairs = gl.inline_asm_elementwise(
+        PAIR_UP, "=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,r,r,r,r", [as_bf16(x)], gl.int32, True, 8
     )
-    pairs = gl.join(even, odd).reshape(ROWS, 4, 16)
+    pairs = gl.split(pairs.reshape(ROWS, 4, 16, 2))[0]
     amax = gl.reduce(pairs, 2, pair_amax) & 0x7FFF7FFF
     exponent = gl.maximum(((gl.maximum(amax >> 16, amax & 0xFFFF) + 0x20) >> 7) - 2, 0)[:, :, None]
     halves = pair_product(pairs, pair_of_scale(253 - exponent))
@@ -1431,7 +1430,7 @@ def quantize_pairs(x: tl.tensor) -> tl.tensor:
 def decode_pairs(words: tl.tensor, exponent: tl.tensor, ANY_SCALE: tl.constexpr) -> tl.tensor:
     """[rows, 4, x] words of B's codes and their [rows, 4, 1] scale bytes to [rows, 4, 4x] pairs.
 
-    Without ANY_SCALE, one multiply does the work of two, and a scale byte above 133 gives NaN or Inf.
+    Without ANY_SCALE, one multiply does the work of two, and a scale byte above SHORT_DECODE_LIMIT gives garbage.
     """
     p0, p1, p2, p3 = gl.inline_asm_elementwise(SPREAD_NIBBLES, "=&r,=&r,=&r,=&r,r", [words], (gl.int32,) * 4, True, 1)
     pairs = gl.join(gl.join(p0, p2), gl.join(p1, p3)).reshape(words.shape[0], 4, words.shape[2] * 4)
@@ -1441,7 +1440,7 @@ def decode_pairs(words: tl.tensor, exponent: tl.tensor, ANY_SCALE: tl.constexpr)
             "fma.rn.bf16x2 $0, $1, $2, $1;", "=r,r,r", [pair_of_scale(exponent), 0], gl.int32, True, 1
         )
     else:
-        scale = (gl.minimum(exponent, 134) + 121) * BOTH_EXPONENTS
+        scale = (exponent + 121) * BOTH_EXPONENTS
     scale = gl.convert_layout(scale.reshape(words.shape[0], 4), gl.SliceLayout(2, pairs.type.layout), True)
     return pair_product(pairs, scale[:, :, None])
 
@@ -1458,19 +1457,28 @@ def as_operand(pairs: tl.tensor) -> tl.tensor:
 # What the Hopper kernels share: which lane holds what, and how a tile of A is read and a tile of C written.
 # ======================================================================================================================
 @gluon.constexpr_function
-def quad_layout(rows: int, width: int, warp_rows: int, teams: int) -> Any:
-    """[rows, 4, width] as an MMA wants it: a quad has a row, and each of its lanes one scale group.
+def quad_layout(rows: int, width: int, slices: int, copies: int, parts: int) -> Any:
+    """[slices x rows, 4, width] as an MMA wants it: a quad has a row, and each of its lanes one scale group.
 
-    A warp has `warp_rows` consecutive rows, and `teams` sets of warps cover all rows.
+    Warps go first along the `parts` of a slice, which take 16 rows in turn, then along its `copies`, then along slices.
     """
 
     def doublings(start: int, stop: int) -> list[int]:
         return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
-    registers = [[0, 0, x] for x in doublings(1, width)] + [[row, 0, 0] for row in doublings(8, warp_rows)]
+    own_rows = doublings(8, min(rows, 16)) + doublings(16 * parts, rows)
+    warp_rows = doublings(16, 16 * parts) + [0] * len(doublings(1, copies)) + doublings(rows, rows * slices)
+    registers = [[0, 0, x] for x in doublings(1, width)] + [[row, 0, 0] for row in own_rows]
     lanes = [[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
-    warps = [[row, 0, 0] for row in doublings(warp_rows, rows)] + [[0, 0, 0] for _ in doublings(1, teams)]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, 4, width])
+    return gl.DistributedLinearLayout(
+        registers, lanes, [[row, 0, 0] for row in warp_rows], [], [slices * rows, 4, width]
+    )
+
+
+@gluon.constexpr_function
+def run_layout(run: int, warps: int) -> Any:
+    """[rows, 4, 32] of A with `run` consecutive elements a lane. With short runs, a load touches fewer lines."""
+    return gl.BlockedLayout([1, 1, run], [run // 4, 4, 32 // run], [warps, 1, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -1488,6 +1496,13 @@ def thread_indices() -> tl.tensor:
 
 
 @gluon.jit
+def warp_index() -> tl.tensor:
+    """The shuffle tells ptxas that all lanes agree, so that what follows can stay in uniform registers."""
+    code: tl.constexpr = "{.reg .b32 x; mov.u32 x, %tid.x; shr.u32 x, x, 5; shfl.sync.idx.b32 $0, x, 0, 31, -1;}"
+    return gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def ptx(CODE: tl.constexpr) -> None:
     gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, False, 1)
 
@@ -1501,6 +1516,11 @@ def keep_loads_above() -> None:
 @gluon.jit
 def let_next_kernel_start() -> None:
     ptx("griddepcontrol.launch_dependents;")
+
+
+@gluon.jit
+def await_kernel_before() -> None:
+    ptx("griddepcontrol.wait;")
 
 
 @gluon.jit
@@ -1537,381 +1557,33 @@ def write_sums(
 
 
 # ======================================================================================================================
-# mxfp4_mm/kernels/hopper_lanes.py
-# Hopper, few rows: one launch in which a lane owns a scale group and the warps of a block split K.
-#
-# Both operands go from global memory to `mma.sync` in registers, with B as the 16-row operand. The only shared memory
-# and the only barrier are those of the final sum.
-# ======================================================================================================================
-@gluon.jit
-def warp_slices(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Indices of a [warps x ROWS, 4, WIDTH] tile in which every warp has the same rows and its own four groups."""
-    ALL: tl.constexpr = gl.num_warps() * ROWS
-    row, group, place = quad_indices(ALL, WIDTH, quad_layout(ALL, WIDTH, ROWS, 1))
-    return row % ROWS, row // ROWS * 4 + group, place
-
-
-@gluon.jit
-def load_a_groups(
-    a: tl.tensor,
-    rows_left: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    g0: tl.tensor,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> tl.tensor:
-    """Rows past the end repeat the last, and groups past the end are zero."""
-    row, group, place = warp_slices(BLOCK_M, 32)
-    offsets = gl.minimum(row, rows_left - 1) * row_stride + (group * 32 + place) * column_stride
-    inside = group < K // 32 - g0 if K % (128 * gl.num_warps()) else True
-    return gl.load(a + g0 * 32 * column_stride + offsets, inside, 0)
-
-
-@gluon.jit
-def load_b_groups(
-    b: tl.tensor,
-    scales: tl.tensor,
-    n0: tl.tensor,
-    g0: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    EVICTION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Words of codes and scale bytes. Groups past the end get scale byte 0, never the padding."""
-    row, group, word = warp_slices(BLOCK_N, 4)
-    inside = group < K // 32 - g0 if K % (128 * gl.num_warps()) else True
-    strip = gl.minimum(row // 16, (N - 1 - n0) // 16) if N % BLOCK_N else row // 16
-    b = b.to(gl.pointer_type(gl.int32)) + (n0 * (K // 8) + g0 * 64)
-    words = gl.load(b + (strip * (2 * K) + group * 64 + row % 16 * 4 + word), inside, eviction_policy=EVICTION)
-
-    PITCH: tl.constexpr = (K + 255) // 256 * 256
-    scales += n0 // 32 * PITCH + n0 // 16 % 2 + g0 * 32
-    of_row = row // 32 * PITCH + row % 16 * 4 + row // 16 % 2
-    return words, gl.load(scales + (of_row + group // 8 * 256 + group % 4 * 64 + group // 4 % 2 * 2), inside, 0)
-
-
-@gluon.constexpr_function
-def warp_sum_layout(warps: int, block_n: int, block_m: int) -> Any:
-    """[warps, columns, rows] with the first axis in registers, and lanes along the result's columns."""
-    lanes = min(block_n, 32)
-    down = min(warps, block_m * lanes // 32)
-    return gl.BlockedLayout([warps, 1, 1], [1, lanes, 32 // lanes], [1, warps // down, down], [1, 2, 0])
-
-
-@gluon.jit(do_not_specialize=["m"])
-def hopper_lanes_gemm(
-    a: tl.tensor,
-    b: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    m: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    EVICTION: tl.constexpr,
-) -> None:
-    WARPS: tl.constexpr = gl.num_warps()
-    MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    n0, m0 = gl.program_id(0) * BLOCK_N, gl.program_id(1) * BLOCK_M
-    acc = gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, MMA)
-    for g0 in range(0, K // 32, 4 * WARPS):
-        x = load_a_groups(a + m0 * row_stride, m - m0, row_stride, column_stride, g0, K, BLOCK_M)
-        keep_loads_above()  # A goes first, to be quantized while B is on its way.
-        words, exponent = load_b_groups(b, scales, n0, g0, N, K, BLOCK_N, EVICTION)
-        keep_loads_above()
-        rows = as_operand(quantize_pairs(x)).reshape(WARPS, BLOCK_M, 128).permute(0, 2, 1)
-        columns = as_operand(decode_pairs(words, exponent.to(gl.int32), True)).reshape(WARPS, BLOCK_N, 128)
-        acc = gl.nvidia.ampere.mma_v2(
-            gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True),
-            gl.convert_layout(rows, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True),
-            acc,
-        )
-    total = gl.sum(gl.convert_layout(acc, warp_sum_layout(WARPS, BLOCK_N, BLOCK_M)), 0)
-    write_sums(out, bias, total, m0, n0, m, N, False)
-
-
-@dataclass(frozen=True)
-class HopperLanesPlan(Plan):
-    """A block computes block_m x block_n of the result, and each of its warps takes 128 of K a step."""
-
-    kernel = "hopper_lanes"
-
-    block_m: int
-    block_n: int
-    warps: int = 4
-
-    def __post_init__(self) -> None:
-        self.require("block_m", (8, 16))
-        self.require("block_n", (16, 32, 64))
-        self.require("warps", (2, 4, 8, 16))
-
-    def prepare(self, problem: Problem) -> Schedule:
-        m, n, k, _, (row_stride, column_stride), _ = problem
-        arguments = {
-            "m": m,
-            "row_stride": row_stride,
-            "column_stride": column_stride,
-            "N": n,
-            "K": k,
-            "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
-            # Weights that are read once should replace each other in L2, not lines that need writing back.
-            "EVICTION": "evict_first" if m <= self.block_m else "",
-            "num_warps": self.warps,
-            "maxnreg": 128,
-        }
-        grid = (triton.cdiv(n, self.block_n), triton.cdiv(m, self.block_m))
-        return Schedule((Launch(hopper_lanes_gemm, grid, ("a", "b", "scales", "bias", "out"), arguments),))
-
-
-# ======================================================================================================================
-# mxfp4_mm/kernels/hopper_ring.py
-# The ring of shared-memory stages that feeds `wgmma`: its geometry, its barriers, and the warp that fills it.
-#
-# Weights arrive by plain bulk copies, since 16 rows of them are contiguous along K. A tensor map would cost host time on
-# every call. Gluon has no such copy, so addresses here are raw, counted from the ring's one allocation:
-#
-#     A of every stage | codes and scales of every stage | a full and an empty barrier for every stage
-# ======================================================================================================================
-STAGES_IN_FLIGHT = gl.constexpr(3)  # when A does not pace them. With more, DRAM serves late steps before early ones.
-
-
-@dataclass(frozen=True)
-class Ring:
-    """A tile's sizes, then sizes and offsets in bytes."""
-
-    block_m: tl.constexpr
-    block_n: tl.constexpr
-    block_k: tl.constexpr
-    teams: tl.constexpr
-    stages: tl.constexpr
-    a_bytes: tl.constexpr  # of one stage
-    strip_bytes: tl.constexpr  # of the codes of 16 rows in one stage
-    weight_bytes: tl.constexpr  # of the codes and the scales of one stage
-    weights: tl.constexpr
-    barriers: tl.constexpr
-    page_bytes: tl.constexpr  # A page is what one `wgmma` reads: 64 of K, for block_m rows and each team.
-    pages: tl.constexpr
-
-
-@gluon.constexpr_function
-def ring_geometry(block_m: int, block_n: int, teams: int, stages: int) -> Ring:
-    block_k = 128 * teams
-    a_bytes, weight_bytes = 2 * block_m * block_k, block_n * block_k // 2 + 8 * block_n
-    barriers = stages * (a_bytes + weight_bytes)
-    page_bytes = 128 * block_m * teams
-    pages = -(-(barriers + 1024) // page_bytes)
-    sizes = a_bytes, 8 * block_k, weight_bytes, stages * a_bytes, barriers, page_bytes, pages
-    return Ring(*map(gl.constexpr, (block_m, block_n, block_k, teams, stages, *sizes)))
-
-
-def fitting_stages(block_m: int, block_n: int, teams: int, stages: int) -> int:
-    """The most stages, up to `stages`, that fit in a block's 227 KB beside Triton's own few bytes."""
-    ring = ring_geometry(block_m, block_n, teams, stages)
-    return stages if ring.pages * ring.page_bytes <= 226 * 1024 else fitting_stages(block_m, block_n, teams, stages - 1)
-
-
-@gluon.jit
-def ring_address(offset: tl.tensor) -> tl.tensor:
-    """Triton puts its largest allocation first, and a test holds it to that."""
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + offset
-
-
-@gluon.jit
-def open_ring(RING: tl.constexpr) -> gl.shared_memory_descriptor:
-    SHAPE: tl.constexpr = [RING.pages, RING.block_m * RING.teams, 64]
-    return gl.allocate_shared_memory(gl.bfloat16, SHAPE, gl.NVMMASharedLayout(128, 16))
-
-
-@gluon.jit
-def full_barrier(stage: tl.tensor, RING: tl.constexpr, PASS: tl.constexpr) -> tl.tensor:
-    """A stage's empty barrier follows its full one. A second pass over the ring has a set of its own."""
-    return ring_address(RING.barriers + 512 * PASS + 16 * stage)
-
-
-@gluon.jit
-def init_barriers(RING: tl.constexpr, PASS: tl.constexpr) -> None:
-    """A stage is full after one arrival and its bytes, and empty after an arrival from every multiplying warp."""
-    thread = thread_indices()
-    index = thread % 32 * gl.num_warps() + thread // 32  # A warp sets up one barrier at a time.
-    gl.inline_asm_elementwise(
-        "{.reg .pred p; setp.lt.s32 p, $3, $4; @p mbarrier.init.shared::cta.b64 [$1], $2;}",
-        "=r,r,r,r,r",
-        [full_barrier(0, RING, PASS) + 8 * index, gl.where(index % 2 == 0, 1, gl.num_warps()), index, 2 * RING.stages],
-        gl.int32,
-        False,
-        1,
-    )
-    fence_async_shared()
-
-
-@gluon.jit
-def await_barrier(barrier: tl.tensor, phase: tl.tensor) -> None:
-    code: tl.constexpr = "{.reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni spin;}"
-    gl.inline_asm_elementwise(code, "=r,r,r", [barrier, phase], gl.int32, False, 1)
-
-
-@gluon.constexpr_function
-def on_one_lane(instruction: str) -> str:
-    return "{.reg .pred p; elect.sync _|p, -1; @p " + instruction + ";}"
-
-
-@gluon.jit
-def release_stage(full: tl.tensor, wanted: tl.tensor) -> None:
-    code: tl.constexpr = (
-        "{.reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p;"
-        "@p mbarrier.arrive.shared::cta.b64 _, [$1 + 8];}"
-    )
-    gl.inline_asm_elementwise(code, "=r,r,r", [full, wanted.to(gl.int32)], gl.int32, False, 1)
-
-
-@gluon.jit
-def expect_bytes(full: tl.tensor, size: tl.tensor) -> None:
-    code: tl.constexpr = on_one_lane("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2")
-    gl.inline_asm_elementwise(code, "=r,r,r", [full, size], gl.int32, False, 1)
-
-
-@gluon.jit
-def bulk_copy(to: tl.tensor, source: tl.tensor, size: tl.tensor, full: tl.tensor, policy: tl.tensor) -> None:
-    code: tl.constexpr = on_one_lane(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$1], [$2], $3, [$4], $5"
-    )
-    gl.inline_asm_elementwise(code, "=r,r,l,r,r,l", [to, source, size, full, policy], gl.int32, False, 1)
-
-
-@gluon.jit
-def l2_policy(PRIORITY: tl.constexpr) -> tl.tensor:
-    code: tl.constexpr = "createpolicy.fractional.L2::" + PRIORITY + ".b64 $0, 1.0;"
-    return gl.inline_asm_elementwise(code, "=l", [], gl.int64, True, 1)
-
-
-@gluon.jit
-def next_stage(stage: tl.tensor, phase: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
-
-
-@gluon.jit
-def copy_weights(
-    b: tl.tensor,
-    scales: tl.tensor,
-    n0: tl.tensor,
-    step: tl.tensor,
-    stage: tl.tensor,
-    full: tl.tensor,
-    policy: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    RING: tl.constexpr,
-    A_BYTES: tl.constexpr,
-) -> None:
-    """Start a stage's copies of codes and scales. Its barrier also awaits A_BYTES of A."""
-    STRIP: tl.constexpr = RING.strip_bytes
-    to = ring_address(RING.weights + stage * RING.weight_bytes)
-    size = gl.minimum(STRIP, 8 * K - step * STRIP) if K % RING.block_k else STRIP
-    expect_bytes(full, A_BYTES + RING.block_n // 16 * size + RING.block_n * 8)
-    for i in gl.static_range(RING.block_n // 16):
-        strip = gl.minimum(n0 // 16 + i, (N - 1) // 16) if N % RING.block_n else n0 // 16 + i
-        bulk_copy(to + i * STRIP, b + strip * (8 * K) + step * STRIP, size, full, policy)
-    for i in gl.static_range(RING.block_n // 32):
-        source = scales + (n0 // 32 + i) * ((K + 255) // 256 * 256) + (step * RING.block_k & -256)
-        bulk_copy(to + RING.block_n // 16 * STRIP + i * 256, source, 256, full, policy)
-
-
-@gluon.jit
-def fill_ring(
-    image: tl.tensor,
-    b: tl.tensor,
-    scales: tl.tensor,
-    m: tl.tensor,
-    n0: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    RING: tl.constexpr,
-    FUSED: tl.constexpr,
-    PASS: tl.constexpr,
-) -> None:
-    """Copy steps start to stop in the order of their use. With FUSED, A is in the ring already, and it never wraps."""
-    keep = l2_policy("evict_normal")
-    # Weights that are read once should replace each other in L2, not lines that need writing back.
-    policy = gl.where(m <= 2 * RING.block_m, l2_policy("evict_first"), keep)
-    stage, phase = 0, 1
-    for step in range(start, stop):
-        full = full_barrier(stage, RING, PASS)
-        if FUSED:
-            if stage >= STAGES_IN_FLIGHT:
-                await_barrier(full - 16 * STAGES_IN_FLIGHT, 0)
-            copy_weights(b, scales, n0, step, stage, full, policy, N, K, RING, 0)
-        else:
-            await_barrier(full + 8, phase)
-            copy_weights(b, scales, n0, step, stage, full, policy, N, K, RING, RING.a_bytes)
-            ptx("griddepcontrol.wait;")  # Only A comes from the kernel before.
-            source = image + step * (RING.a_bytes // 4)
-            bulk_copy(ring_address(stage * RING.a_bytes), source, RING.a_bytes, full, keep)
-        stage, phase = next_stage(stage, phase, RING.stages)
-
-
-# ======================================================================================================================
 # mxfp4_mm/kernels/hopper_image.py
-# Quantizes A into the image that `wgmma` reads from shared memory: in place, or through a kernel of its own.
+# Quantizes A once, in a launch of its own, into an image that the GEMM reads in whole lines.
 #
-# The image of a tile of rows is a run of pages. A page holds 64 of K for every row, in the 128-byte swizzle. With two
-# teams, a page has twice the rows: those of an even step of 128, then those of the odd step after it.
+# For `wgmma`, the image of a tile of rows is a run of pages. A page holds 64 of K for every row, in the 128-byte swizzle.
+# With two teams, a page has twice the rows: those of an even step of 128, then those of the odd step after it.
+#
+# For `mma.sync`, it is a run of fragments: 16 bytes for each lane of a warp.
 # ======================================================================================================================
 IMAGE_ROWS = gl.constexpr(16)  # of a block of the quantize kernel
 WARM_STEPS = gl.constexpr(4)  # of 128, that it prefetches of each split's weights
-WARM_PIECES = 1056  # of 2 KB. More than about 2 MB in flight delays the quantize kernel itself.
+
+
+@gluon.constexpr_function
+def image_row_words(k: int) -> int:
+    return (k + 255) // 256 * 128
 
 
 @gluon.jit
-def word_indices(ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Indices of [ROWS, 4, 32] with 16 consecutive bytes a lane."""
-    return quad_indices(ROWS, 32, gl.BlockedLayout([1, 1, 8], [2, 4, 4], [gl.num_warps(), 1, 1], [2, 1, 0]))
+def page_offsets(row: tl.tensor, group: tl.tensor, pair: tl.tensor, page_rows: tl.tensor) -> tl.tensor:
+    """Where a step's pairs lie in their two pages, in words."""
+    return ((pair // 8 * page_rows + row) * 8 + (pair ^ row) % 8) * 4 + group
 
 
 @gluon.jit
-def image_offsets(pairs: tl.tensor, first_row: tl.tensor, page_rows: tl.tensor) -> tl.tensor:
-    """Where [rows, 4, 16] pairs go in their two pages, in words. `first_row` is a multiple of 8."""
-    LAYOUT: tl.constexpr = pairs.type.layout
-    row, group, pair = quad_indices(pairs.shape[0], 16, LAYOUT)
-    return ((pair // 8 * page_rows + first_row + row) * 8 + (pair ^ row) % 8) * 4 + group
-
-
-@gluon.jit
-def quantize_into_ring(
-    a: tl.tensor,
-    rows_left: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    start: tl.tensor,
-    K: tl.constexpr,
-    RING: tl.constexpr,
-) -> None:
-    """Fill every stage's A, for two teams and steps of 256. What lies outside A is zero."""
-    ROWS: tl.constexpr = 2 * RING.block_m
-    row, group, place = word_indices(ROWS)
-    group += start * 8 + row // RING.block_m * 4
-    row %= RING.block_m
-    a += row * row_stride + (group * 32 + place) * column_stride
-    tiles = ()
-    for stage in gl.static_range(RING.stages):
-        inside = (row < rows_left) & (group < K // 32 - 8 * stage)
-        tiles = tiles + (gl.load(a + stage * 256 * column_stride, inside, 0),)  # type: ignore[assignment]  # noqa: RUF005
-    keep_loads_above()
-    for stage in gl.static_range(RING.stages):
-        pairs = quantize_pairs(tiles[stage])
-        to = ring_address(stage * RING.a_bytes + 4 * image_offsets(pairs, 0, ROWS))
-        gl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [to, pairs], gl.int32, False, 1)
-    fence_async_shared()
-    gl.inline_asm_elementwise("bar.sync 15, $1;", "=r,r", [32 * gl.num_warps()], gl.int32, False, 1)
+def fragment_offsets(row: tl.tensor, group: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    """Where the pairs of IMAGE_ROWS rows lie in their fragments, in words. Groups count from the start of K."""
+    return group // 4 * (64 * IMAGE_ROWS) + row // 8 * 512 + row % 8 * 16 + group % 4 * 4 + pair // 4 * 128 + pair % 4
 
 
 @gluon.jit
@@ -1953,12 +1625,13 @@ def hopper_quantize(
     split_steps: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
+    PAGES: tl.constexpr,
 ) -> None:
     """One step of IMAGE_ROWS rows. The GEMM's tile comes as arguments, so that one variant serves them all."""
     let_next_kernel_start()
-    STEPS: tl.constexpr = (K + 255) // 256 * 2
+    STEPS: tl.constexpr = image_row_words(K) // 64
     block_m, tile, step = gl.num_programs(1) * IMAGE_ROWS, gl.program_id(0) // STEPS, gl.program_id(0) % STEPS
-    row, group, place = word_indices(IMAGE_ROWS)
+    row, group, place = quad_indices(IMAGE_ROWS, 32, run_layout(8, gl.num_warps()))
     row += tile * block_m + gl.program_id(1) * IMAGE_ROWS
     group += step * 4
     x = gl.load(a + (row * row_stride + (group * 32 + place) * column_stride), (row < m) & (group < K // 32), 0)
@@ -1966,28 +1639,475 @@ def hopper_quantize(
     warm_weights(b, scales, pieces, split_steps, N, K)
 
     whole_lines: tl.constexpr = gl.BlockedLayout([1, 4, 1], [2, 1, 16], [gl.num_warps(), 1, 1], [1, 2, 0])
-    pairs = gl.convert_layout(quantize_pairs(x), whole_lines)
-    team = step & team_bits
-    offsets = image_offsets(pairs, team * block_m + gl.program_id(1) * IMAGE_ROWS, block_m << team_bits)
-    gl.store(image + (gl.program_id(0) - team) * block_m * 64 + offsets, pairs)
+    pairs = gl.convert_layout(quantize_pairs(x), whole_lines) if PAGES else quantize_pairs(x)
+    LAYOUT: tl.constexpr = pairs.type.layout
+    row, group, pair = quad_indices(IMAGE_ROWS, 16, LAYOUT)
+    if PAGES:
+        team = step & team_bits
+        image += (gl.program_id(0) - team) * block_m * 64 + (team * block_m + gl.program_id(1) * IMAGE_ROWS) * 32
+        gl.store(image + page_offsets(row, group, pair, block_m << team_bits), pairs)
+    else:
+        gl.store(image + gl.program_id(0) * (64 * IMAGE_ROWS) + fragment_offsets(row, group, pair), pairs)
 
 
-def image_schedule(problem: Problem, block_m: int, teams: int, splits: int, steps: int) -> Schedule:
-    """The launch that writes the scratch "image", for a GEMM in `splits` parts of `steps` steps."""
+def image_schedule(problem: Problem, block_m: int, teams: int | None, pieces: int, split_steps: int) -> Schedule:
+    """The launch that writes the scratch "image": pages for `teams`, or without them, fragments.
+
+    It also prefetches `pieces` of the weights: WARM_STEPS at every `split_steps` steps of 128.
+    """
     m, n, k, _, (row_stride, column_stride), _ = problem
-    count = triton.cdiv(m, block_m) * triton.cdiv(k, 256) * 2
+    count = triton.cdiv(m, block_m) * image_row_words(k) // 64
     arguments = {
         "m": m,
         "row_stride": row_stride,
         "column_stride": column_stride,
-        "team_bits": teams - 1,
-        "pieces": min(triton.cdiv(n, 32) * WARM_STEPS.value * splits, WARM_PIECES),
-        "split_steps": steps * teams,
+        "team_bits": int(teams == 2),
+        "pieces": pieces,
+        "split_steps": split_steps,
         "N": n,
         "K": k,
+        "PAGES": teams is not None,
+        "num_warps": 8 if teams is None else 4,
     }
     launch = Launch(hopper_quantize, (count, block_m // IMAGE_ROWS.value), ("a", "b", "scales", "image"), arguments)
     return Schedule((launch,), {"image": ((count, block_m, 64), torch.int32)})
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_lanes.py
+# Hopper, few rows: a lane owns a scale group, and the warps of a block split K into slices of 128.
+#
+# B goes from global memory to `mma.sync` in registers, as the 16-row operand. A comes one of three ways: each warp
+# quantizes its own, the warps of a slice quantize a part each and share it, or a launch before has left its image.
+# ======================================================================================================================
+LANES_WARM_PIECES = 528  # of 2 KB, that the quantize launch prefetches. The GEMM soon asks for the rest itself.
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A block's tile, and how its warps divide it: `share` of them side by side in each slice."""
+
+    block_m: tl.constexpr
+    block_n: tl.constexpr
+    slices: tl.constexpr
+    share: tl.constexpr
+    eviction: tl.constexpr
+
+
+@gluon.constexpr_function
+def lanes_geometry(*values: int | str) -> Lanes:
+    return Lanes(*map(gl.constexpr, values))
+
+
+@gluon.jit
+def slice_indices(
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Indices of a [slices x ROWS, 4, WIDTH] tile in which every slice has the same rows and its own four groups."""
+    row, group, place = quad_indices(TILE.slices * ROWS, WIDTH, LAYOUT)
+    return row % ROWS, row // ROWS * 4 + group, place
+
+
+@gluon.jit
+def load_a(source: tl.tuple, g0: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Rows past the end repeat the last, and groups past the end are zero."""
+    a, m0, m, row_stride, column_stride = source
+    if TILE.share == 1:
+        LAYOUT: tl.constexpr = quad_layout(TILE.block_m, 32, TILE.slices, 1, 1)
+    else:
+        LAYOUT: tl.constexpr = run_layout(min(16, 4 * TILE.block_m // TILE.share), gl.num_warps())  # type: ignore[no-redef]
+    row, group, place = slice_indices(TILE.block_m, 32, TILE, LAYOUT)
+    inside = group < K // 32 - g0 if K % (128 * TILE.slices) else True
+    a += gl.minimum(m0 + row, m - 1) * row_stride + group * 32 * column_stride
+    return gl.load(a + g0 * 32 * column_stride + place * column_stride, inside, 0)
+
+
+@gluon.constexpr_function
+def line_layout(tile: Lanes) -> Any:
+    """The MMA's layout of A's pairs, for the same tile cut into lines of 32 words."""
+    quads = quad_layout(tile.block_m.value, 16, tile.slices.value, tile.share.value, 1)
+    registers, lanes, warps = (
+        [[2 * row + group // 2, group % 2 * 16 + pair] for row, group, pair in bases]
+        for bases in (quads.reg_bases, quads.lane_bases, quads.warp_bases)
+    )
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [2 * quads.shape[0], 32])
+
+
+@gluon.jit
+def share_pairs(pairs: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Give every warp of a slice all its pairs. `convert_layout` would take four rounds of barriers."""
+    lines = pairs.reshape(2 * pairs.shape[0], 32)
+    buffer = gl.allocate_shared_memory(gl.int32, lines.shape, gl.SwizzledSharedLayout(4, 1, 4, [1, 0]), lines)
+    return buffer.load(line_layout(TILE)).reshape(pairs.shape)
+
+
+@gluon.jit
+def load_b(
+    weights: tl.tuple, g0: tl.tensor, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, RAGGED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Words of codes and scale bytes. With RAGGED, groups past the end get scale byte 0, never the padding."""
+    b, scales, n0 = weights
+    LAYOUT: tl.constexpr = quad_layout(TILE.block_n, 4, TILE.slices, 1, TILE.share)
+    row, group, word = slice_indices(TILE.block_n, 4, TILE, LAYOUT)
+    inside = group < K // 32 - g0 if RAGGED else True
+    if N % TILE.block_n:  # Strips past the end repeat the last.
+        row = gl.minimum(row // 16, (N - 1 - n0) // 16) * 16 + row % 16
+    b = b.to(gl.pointer_type(gl.int32)) + (n0 * (K // 8) + g0 * 64)
+    words = gl.load(b + (row // 16 * (2 * K) + group * 64 + row % 16 * 4) + word, inside, eviction_policy=TILE.eviction)
+
+    PITCH: tl.constexpr = (K + 255) // 256 * 256
+    scales += n0 // 32 * PITCH + n0 // 16 % 2 + g0 * 32
+    of_row = row // 32 * PITCH + row % 16 * 4 + row // 16 % 2
+    exponent = gl.load(scales + (of_row + group // 8 * 256 + group % 4 * 64 + group // 4 % 2 * 2), inside, 0)
+    return words, exponent.to(gl.int32)
+
+
+@gluon.jit
+def no_sums(TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What `multiply` starts from."""
+    MMA: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [TILE.slices, TILE.share, 1], [1, 16, 8])
+    SCALES: tl.constexpr = quad_layout(TILE.block_n, 1, TILE.slices, 1, TILE.share)
+    acc = gl.zeros([TILE.slices, TILE.block_n, TILE.block_m], gl.float32, MMA)
+    return acc, gl.zeros([TILE.slices * TILE.block_n, 4, 1], gl.int32, SCALES)
+
+
+@gluon.jit
+def multiply(
+    sums: tl.tuple, pairs: tl.tensor, weights: tl.tuple, ANY_SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add a step to each slice's [columns, rows] sums, and keep the largest scale bytes seen."""
+    acc, largest = sums
+    words, exponent = weights
+    MMA: tl.constexpr = acc.type.layout
+    rows = as_operand(pairs).reshape(acc.shape[0], acc.shape[2], 128).permute(0, 2, 1)
+    columns = as_operand(decode_pairs(words, exponent, ANY_SCALE)).reshape(acc.shape[0], acc.shape[1], 128)
+    acc = gl.nvidia.ampere.mma_v2(
+        gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True),
+        gl.convert_layout(rows, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True),
+        acc,
+    )
+    return acc, gl.maximum(largest, gl.convert_layout(exponent, largest.type.layout, assert_trivial=True))
+
+
+@gluon.jit
+def sums_from_a(
+    source: tl.tuple, weights: tl.tuple, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, ANY_SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    sums = no_sums(TILE)
+    for g0 in range(0, K // 32, 4 * TILE.slices):
+        x = load_a(source, g0, K, TILE)
+        keep_loads_above()  # A goes first, to be quantized while B is on its way.
+        step = load_b(weights, g0, N, K, TILE, K % (128 * TILE.slices))
+        keep_loads_above()
+        pairs = quantize_pairs(x)
+        sums = multiply(sums, pairs if TILE.share == 1 else share_pairs(pairs, TILE), step, ANY_SCALE)
+    return sums
+
+
+@gluon.jit
+def sums_from_image(
+    source: tl.tuple, weights: tl.tuple, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, ANY_SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """B is loaded a step ahead, the first while A is still being quantized."""
+    image, m0 = source[0], source[1]
+    row, group, pair = slice_indices(TILE.block_m, 16, TILE, quad_layout(TILE.block_m, 16, TILE.slices, 1, 1))
+    image += m0 // IMAGE_ROWS * IMAGE_ROWS * image_row_words(K) + fragment_offsets(m0 % IMAGE_ROWS, 0, 0)
+    image += fragment_offsets(row, group, 0)
+    sums, ahead = no_sums(TILE), load_b(weights, 0, N, K, TILE, True)
+    keep_loads_above()
+    await_kernel_before()
+    for g0 in range(0, K // 32 - 4 * warp_index(), 4 * TILE.slices):
+        pairs = gl.load(image + g0 * (16 * IMAGE_ROWS) + fragment_offsets(0, 0, pair))
+        step, ahead = ahead, load_b(weights, g0 + 4 * TILE.slices, N, K, TILE, True)
+        keep_loads_above()
+        sums = multiply(sums, pairs, step, ANY_SCALE)
+    return sums
+
+
+@gluon.constexpr_function
+def slice_sum_layout(tile: Lanes) -> Any:
+    """[slices, columns, rows] with the first axis in registers, and lanes along the result's columns."""
+    warps, lanes = tile.slices.value * tile.share.value, min(tile.block_n.value, 32)
+    down = min(warps, tile.block_m.value * lanes // 32)
+    return gl.BlockedLayout([tile.slices.value, 1, 1], [1, lanes, 32 // lanes], [1, warps // down, down], [1, 2, 0])
+
+
+@gluon.constexpr_function
+def exit_unless_any(count: int) -> tuple[str, str]:
+    """Code and constraints that end a block unless one of its threads has one of `count` flags set."""
+    flags = "".join(f"setp.ne.or.b32 p, ${count + flag}, 0, p;" for flag in range(count))
+    code = "{.reg .pred p; mov.pred p, 0;" + flags + "bar.red.or.pred p, 0, p; @!p exit;}"
+    return code, ",".join(["=r"] * count + ["r"] * count)
+
+
+@gluon.jit(do_not_specialize=["m"])
+def hopper_lanes_gemm(
+    a: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SHARE: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> None:
+    """`a` is A, or if it is int32, its image."""
+    TILE: tl.constexpr = lanes_geometry(BLOCK_M, BLOCK_N, gl.num_warps() // SHARE, SHARE, EVICTION)
+    n0, m0 = gl.program_id(0) * BLOCK_N, gl.program_id(1) * BLOCK_M
+    source, weights = (a, m0, m, row_stride, column_stride), (b, scales, n0)
+    # The short decode pays from two steps on. Only a scale beyond it takes a block to the second pass.
+    for any_scale in gl.static_range(128 * TILE.slices >= K, 2):
+        if a.dtype.element_ty == gl.int32:
+            acc, largest = sums_from_image(source, weights, N, K, TILE, any_scale)
+        else:
+            acc, largest = sums_from_a(source, weights, N, K, TILE, any_scale)
+        write_sums(out, bias, gl.sum(gl.convert_layout(acc, slice_sum_layout(TILE)), 0), m0, n0, m, N, False)
+        if not any_scale:
+            OWN: tl.constexpr = BLOCK_N // SHARE // 8
+            again = (largest > SHORT_DECODE_LIMIT).to(gl.int32)
+            gl.inline_asm_elementwise(exit_unless_any(OWN)[0], exit_unless_any(OWN)[1], [again], gl.int32, False, OWN)
+
+
+@dataclass(frozen=True)
+class HopperLanesPlan(Plan):
+    """A block computes block_m x block_n of the result, and each slice of its warps takes 128 of K a step."""
+
+    kernel = "hopper_lanes"
+
+    block_m: int
+    block_n: int
+    warps: int = 4
+    share: int = 1  # This many warps have one slice. They split its columns, and share its A.
+    image: bool = False  # A launch before quantizes A once, not once a block.
+
+    def __post_init__(self) -> None:
+        self.require("block_m", (8, 16))
+        self.require("block_n", (16, 32, 64))
+        self.require("warps", (2, 4, 8, 16))
+        self.require("image", (False, True))
+        most = 1 if self.image else min(self.block_n // 16, self.warps // 2)
+        self.require("share", [share for share in (1, 2, 4) if share <= most])
+
+    def prepare(self, problem: Problem) -> Schedule:
+        m, n, k, _, (row_stride, column_stride), _ = problem
+        arguments = {
+            "m": m,
+            "row_stride": 1 if self.image else row_stride,
+            "column_stride": 1 if self.image else column_stride,
+            "N": n,
+            "K": k,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "SHARE": self.share,
+            # Weights that are read once should replace each other in L2, not lines that need writing back.
+            "EVICTION": "evict_first" if m <= self.block_m else "",
+            "num_warps": self.warps,
+            "maxnreg": 128,
+            "launch_pdl": self.image,
+        }
+        grid = (triton.cdiv(n, self.block_n), triton.cdiv(m, self.block_m))
+        launch = Launch(
+            hopper_lanes_gemm, grid, ("image" if self.image else "a", "b", "scales", "bias", "out"), arguments
+        )
+        if not self.image:
+            return Schedule((launch,))
+        schedule = image_schedule(problem, IMAGE_ROWS.value, None, LANES_WARM_PIECES, WARM_STEPS.value)
+        return Schedule((*schedule.launches, launch), schedule.scratch)
+
+
+# ======================================================================================================================
+# mxfp4_mm/kernels/hopper_ring.py
+# The ring of shared-memory stages that feeds `wgmma`: its geometry, its barriers, and the warp that fills it.
+#
+# Weights arrive by plain bulk copies, since 16 rows of them are contiguous along K. A tensor map would cost host time on
+# every call. Gluon has no such copy, so addresses here are raw, counted from the ring's one allocation:
+#
+#     A of every stage | codes and scales of every stage | an mbarrier for every stage
+#
+# The mbarrier says that a stage is full. A hardware barrier says that it is free again, so the filling warp sleeps on it.
+# ======================================================================================================================
+# A block has 16 hardware barriers. Triton takes the first three, `meet` the next, and each stage one of the rest.
+MEETING_BARRIER = gl.constexpr(3)
+MOST_STAGES = 12
+
+BULK_COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A tile's sizes, then sizes and offsets in bytes."""
+
+    block_m: tl.constexpr
+    block_n: tl.constexpr
+    block_k: tl.constexpr
+    teams: tl.constexpr
+    stages: tl.constexpr
+    threads: tl.constexpr  # that multiply or fill
+    a_bytes: tl.constexpr  # of one stage
+    strip_bytes: tl.constexpr  # of the codes of 16 rows in one stage
+    weight_bytes: tl.constexpr  # of the codes and the scales of one stage
+    weights: tl.constexpr
+    barriers: tl.constexpr
+    page_bytes: tl.constexpr  # A page is what one `wgmma` reads: 64 of K, for block_m rows and each team.
+    pages: tl.constexpr
+
+
+@gluon.constexpr_function
+def ring_geometry(block_m: int, block_n: int, teams: int, stages: int) -> Ring:
+    block_k, threads = 128 * teams, 2 * block_n * teams + 32
+    a_bytes, weight_bytes = 2 * block_m * block_k, block_n * block_k // 2 + 8 * block_n
+    barriers = stages * (a_bytes + weight_bytes)
+    page_bytes = 128 * block_m * teams
+    pages = -(-(barriers + 1024) // page_bytes)
+    sizes = a_bytes, 8 * block_k, weight_bytes, stages * a_bytes, barriers, page_bytes, pages
+    return Ring(*map(gl.constexpr, (block_m, block_n, block_k, teams, stages, threads, *sizes)))
+
+
+def fitting_stages(block_m: int, block_n: int, teams: int, stages: int) -> int:
+    """The most stages, up to `stages`, that fit in a block's 227 KB beside Triton's own few bytes."""
+    ring = ring_geometry(block_m, block_n, teams, stages)
+    return stages if ring.pages * ring.page_bytes <= 226 * 1024 else fitting_stages(block_m, block_n, teams, stages - 1)
+
+
+@gluon.jit
+def ring_address(offset: tl.tensor) -> tl.tensor:
+    """Triton puts its largest allocation first, and a test holds it to that."""
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + offset
+
+
+@gluon.jit
+def open_ring(RING: tl.constexpr) -> gl.shared_memory_descriptor:
+    SHAPE: tl.constexpr = [RING.pages, RING.block_m * RING.teams, 64]
+    return gl.allocate_shared_memory(gl.bfloat16, SHAPE, gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def full_barrier(stage: tl.tensor, RING: tl.constexpr) -> tl.tensor:
+    return ring_address(RING.barriers + 8 * stage)
+
+
+@gluon.constexpr_function
+def on_one_lane(instruction: str) -> str:
+    return "{.reg .pred p; elect.sync _|p, -1; @p " + instruction + ";}"
+
+
+@gluon.jit
+def init_barriers(RING: tl.constexpr) -> None:
+    """A stage is full after one arrival and its bytes."""
+    code: tl.constexpr = on_one_lane("mbarrier.init.shared::cta.b64 [$1], 1")
+    for first in gl.static_range(0, RING.stages, gl.num_warps()):
+        gl.inline_asm_elementwise(code, "=r,r", [full_barrier(first + warp_index(), RING)], gl.int32, False, 1)
+    fence_async_shared()
+
+
+@gluon.jit
+def await_full(stage: tl.tensor, phase: tl.tensor, RING: tl.constexpr) -> None:
+    code: tl.constexpr = "{.reg .pred p; spin: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni spin;}"
+    gl.inline_asm_elementwise(code, "=r,r,r", [full_barrier(stage, RING), phase], gl.int32, False, 1)
+
+
+@gluon.jit
+def release_stage(stage: tl.tensor, awaited: tl.tensor, RING: tl.constexpr) -> None:
+    code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $3, 0; @p bar.arrive $1, $2;}"
+    operands = [MEETING_BARRIER + 1 + stage, RING.threads, awaited.to(gl.int32)]
+    gl.inline_asm_elementwise(code, "=r,r,r,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def await_release(stage: tl.tensor, RING: tl.constexpr) -> None:
+    operands = [MEETING_BARRIER + 1 + stage, RING.threads]
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def meet(again: tl.tensor, RING: tl.constexpr) -> tl.tensor:
+    """End a pass over K, and tell whether any thread wants another. The vote shows ptxas a uniform branch."""
+    code: tl.constexpr = (
+        "{.reg .pred p; setp.ne.b32 p, $1, 0; bar.red.or.pred p, $2, $3, p;"
+        "vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p;}"
+    )
+    return gl.inline_asm_elementwise(code, "=r,r,r,r", [again, MEETING_BARRIER, RING.threads], gl.int32, False, 1) != 0
+
+
+@gluon.jit
+def expect_bytes(full: tl.tensor, size: tl.tensor) -> None:
+    code: tl.constexpr = on_one_lane("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2")
+    gl.inline_asm_elementwise(code, "=r,r,r", [full, size], gl.int32, False, 1)
+
+
+@gluon.jit
+def bulk_copy(to: tl.tensor, source: tl.tensor, size: tl.tensor, full: tl.tensor, policy: tl.tensor | None) -> None:
+    if policy is None:
+        plain: tl.constexpr = on_one_lane(BULK_COPY + " [$1], [$2], $3, [$4]")
+        gl.inline_asm_elementwise(plain, "=r,r,l,r,r", [to, source, size, full], gl.int32, False, 1)
+    else:
+        hinted: tl.constexpr = on_one_lane(BULK_COPY + ".L2::cache_hint [$1], [$2], $3, [$4], $5")
+        gl.inline_asm_elementwise(hinted, "=r,r,l,r,r,l", [to, source, size, full, policy], gl.int32, False, 1)
+
+
+@gluon.jit
+def l2_policy(PRIORITY: tl.constexpr) -> tl.tensor:
+    code: tl.constexpr = "createpolicy.fractional.L2::" + PRIORITY + ".b64 $0, 1.0;"
+    return gl.inline_asm_elementwise(code, "=l", [], gl.int64, True, 1)
+
+
+@gluon.jit
+def next_stage(stage: tl.tensor, RING: tl.constexpr) -> tl.tensor:
+    return gl.where(stage == RING.stages - 1, 0, stage + 1)
+
+
+@gluon.jit
+def fill_stage(
+    sources: tl.tuple, step: tl.tensor, stage: tl.tensor, N: tl.constexpr, K: tl.constexpr, RING: tl.constexpr
+) -> None:
+    image, b, scales, n0, policy = sources
+    STRIP: tl.constexpr = RING.strip_bytes
+    to, full = ring_address(RING.weights + stage * RING.weight_bytes), full_barrier(stage, RING)
+    size = gl.minimum(STRIP, 8 * K - step * STRIP) if K % RING.block_k else STRIP
+    expect_bytes(full, RING.a_bytes + RING.block_n // 16 * size + RING.block_n * 8)
+    for i in gl.static_range(RING.block_n // 16):
+        strip = gl.minimum(n0 // 16 + i, (N - 1) // 16) if N % RING.block_n else n0 // 16 + i
+        bulk_copy(to + i * STRIP, b + strip * (8 * K) + step * STRIP, size, full, policy)
+    for i in gl.static_range(RING.block_n // 32):
+        source = scales + (n0 // 32 + i) * ((K + 255) // 256 * 256) + (step * RING.block_k & -256)
+        bulk_copy(to + RING.block_n // 16 * STRIP + i * 256, source, 256, full, policy)
+    await_kernel_before()
+    # Every SM reads A. With any cache hint, even evict_normal, those reads come at half the rate.
+    bulk_copy(ring_address(stage * RING.a_bytes), image + step * (RING.a_bytes // 4), RING.a_bytes, full, None)
+
+
+@gluon.jit
+def fill_ring(
+    image: tl.tensor,
+    b: tl.tensor,
+    scales: tl.tensor,
+    m: tl.tensor,
+    n0: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RING: tl.constexpr,
+) -> None:
+    """Copy steps start to stop in the order of their use, for each pass. Of a warpgroup, one warp does the work."""
+    if warp_index() % 4 == 0:
+        # Weights that are read once should replace each other in L2, not lines that need writing back.
+        policy = gl.where(m <= 2 * RING.block_m, l2_policy("evict_first"), l2_policy("evict_normal"))
+        stage = 0
+        for second in gl.static_range(2):
+            if not second or meet(0, RING):
+                for step in range(start, stop):
+                    if step >= start + RING.stages:
+                        await_release(stage, RING)
+                    fill_stage((image, b, scales, n0, policy), step, stage, N, K, RING)
+                    stage = next_stage(stage, RING)
+    ptx("exit;")  # Triton would have these warps read a word of state again, which racecheck reports as a race.
 
 
 # ======================================================================================================================
@@ -1997,78 +2117,112 @@ def image_schedule(problem: Problem, block_m: int, teams: int, splits: int, step
 # One warp keeps a ring of stages full. The others multiply: four of them for every 64 columns, in one team or in two
 # that take alternate steps of 128, so that one decodes while the other is in the tensor cores.
 # ======================================================================================================================
+WGMMA_WARM_PIECES = 1056  # of 2 KB. More than about 2 MB in flight delays the quantize kernel itself.
+
+
 @gluon.jit
-def weight_addresses(RING: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each lane's scale group in a stage, and the addresses of its codes and its scale in the first."""
-    BLOCK_N: tl.constexpr = RING.block_n
-    row, group, _ = quad_indices(BLOCK_N, 1, quad_layout(BLOCK_N, 1, 16, RING.teams))
-    if RING.teams == 2:  # To Gluon the teams hold copies of one operand. Only their addresses differ.
-        group += gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1) // (2 * BLOCK_N) * 4
-    codes = row // 16 * RING.strip_bytes + group * 256 + row % 16 * 16
-    scale = row // 32 * 256 + group % 4 * 64 + row % 16 * 4 + group // 4 * 2 + row // 16 % 2
+def own_place(RING: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This thread's first row, its scale group in a stage, and the addresses of its codes and scale in the first stage.
+
+    To Gluon the teams hold copies of one operand. Only these differ.
+    """
+    thread = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.uint32, True, 1)
+    team, strip = thread // (2 * RING.block_n), thread // 32 % (RING.block_n // 16)
+    row, group = thread % 32 // 4, team * 4 + thread % 4
+    codes = strip * RING.strip_bytes + group * 256 + row * 16
+    scale = RING.block_n // 16 * RING.strip_bytes + strip // 2 * 256 + thread % 4 * 64 + row * 4 + team * 2 + strip % 2
     return (
-        group,
-        ring_address(RING.weights + codes),
-        ring_address(RING.weights + BLOCK_N // 16 * RING.strip_bytes + scale),
+        (strip * 16 + row).to(gl.int32),
+        group.to(gl.int32),
+        ring_address(RING.weights + codes.to(gl.int32)),
+        ring_address(RING.weights + scale.to(gl.int32)),
     )
+
+
+@gluon.jit
+def both_rows(first: tl.tensor, second: tl.tensor, RING: tl.constexpr) -> tl.tensor:
+    """Each thread's values for its two rows, which are 8 apart, as one [block_n, 4, 1] tile."""
+    LAYOUT: tl.constexpr = quad_layout(RING.block_n, 1, 1, RING.teams, RING.block_n // 16)
+    row, _, _ = quad_indices(RING.block_n, 1, LAYOUT)
+    return gl.where((row & 8 == 0).broadcast_to(RING.block_n, 4, 1), first, second)
 
 
 @gluon.jit
 def read_weights(
-    addresses: tl.tuple, stage: tl.tensor, step: tl.tensor, K: tl.constexpr, RING: tl.constexpr
-) -> tuple[tuple[tl.tensor, tl.tensor], tl.tensor]:
-    """This team's 128 of a stage: two [block_n, 4, 2] halves of the codes, and the scale bytes."""
-    group, codes, scale = addresses
+    place: tl.tuple, stage: tl.tensor, step: tl.tensor, K: tl.constexpr, RING: tl.constexpr
+) -> tuple[tuple[tl.tensor, tl.tensor], tl.tensor, tl.tensor]:
+    """This team's 128 of a stage: two [block_n, 4, 2] halves of the codes, the scales, and this thread's largest."""
+    _, group, codes, scale = place
     if RING.teams == 1:  # A stage has the scales of an even and an odd step.
         scale += (step & 1) * 2
-    w0, w1, w2, w3, exponent = gl.inline_asm_elementwise(
-        "ld.shared.v4.b32 {$0, $1, $2, $3}, [$5]; ld.shared.u8 $4, [$6];",
-        "=&r,=&r,=&r,=&r,=r,r,r",
+    a0, a1, a2, a3, b0, b1, b2, b3, first, second = gl.inline_asm_elementwise(
+        "ld.shared.v4.b32 {$0, $1, $2, $3}, [$10]; ld.shared.v4.b32 {$4, $5, $6, $7}, [$10 + 128];"
+        "ld.shared.u8 $8, [$11]; ld.shared.u8 $9, [$11 + 32];",
+        "=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,r,r",
         [codes + stage * RING.weight_bytes, scale + stage * RING.weight_bytes],
-        (gl.int32,) * 5,
+        (gl.int32,) * 10,
         False,
         1,
     )
     if K % RING.block_k:  # Past the end A is zero and the codes are stale, but the scale may be NaN.
-        exponent = gl.where(group < (K - step * RING.block_k) // 32, exponent, 0)
-    return (gl.join(w0, w1).reshape(RING.block_n, 4, 2), gl.join(w2, w3).reshape(RING.block_n, 4, 2)), exponent
+        inside = group < (K - step * RING.block_k) // 32
+        first, second = gl.where(inside, first, 0), gl.where(inside, second, 0)
+    low = gl.join(both_rows(a0, b0, RING), both_rows(a1, b1, RING)).reshape(RING.block_n, 4, 2)
+    high = gl.join(both_rows(a2, b2, RING), both_rows(a3, b3, RING)).reshape(RING.block_n, 4, 2)
+    return (low, high), both_rows(first, second, RING), gl.maximum(first, second)
 
 
 @gluon.jit
-def multiply_ring(
+def multiply_steps(
     pages: gl.shared_memory_descriptor,
-    a: tl.tensor,
-    rows_left: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
+    place: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
+    position: tl.tuple,
     K: tl.constexpr,
     RING: tl.constexpr,
-    FUSED: tl.constexpr,
     ANY_SCALE: tl.constexpr,
-) -> tuple[tl.tensor]:
-    """The sums [block_n, teams x block_m] over steps start to stop."""
+) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, tl.tensor]]:
+    """One pass from a position in the ring: its sums, this thread's largest scale byte, and the position after it."""
     MMA: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [RING.block_n // 16, RING.teams], [16, RING.block_m, 16])
-    if FUSED:
-        quantize_into_ring(a, rows_left, row_stride, column_stride, start, K, RING)
     acc = gl.zeros([RING.block_n, RING.teams * RING.block_m], gl.float32, MMA)
-    addresses = weight_addresses(RING)
-    stage, phase, previous = 0, 0, 0
+    stage, phase = position
+    previous, largest = 0, 0
     gl.assume(stop > start)
     for step in range(start, stop):
-        await_barrier(full_barrier(stage, RING, ANY_SCALE), phase)
-        halves, exponent = read_weights(addresses, stage, step, K, RING)
+        await_full(stage, phase, RING)
+        halves, exponent, larger = read_weights(place, stage, step, K, RING)
+        largest = gl.maximum(largest, larger)
         for half in gl.static_range(2):  # One half is decoded while the other is multiplied.
             columns = as_operand(decode_pairs(halves[half], exponent, ANY_SCALE))
             columns = gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
             rows = pages.index(2 * stage + half).permute((1, 0))
             acc = warpgroup_mma_wait(1, [warpgroup_mma(columns, rows, acc, is_async=True)])
-            if half == 0 and not FUSED:
-                release_stage(full_barrier(previous, RING, ANY_SCALE), step > start)
-        previous = stage
-        stage, phase = next_stage(stage, phase, RING.stages)
-    return (warpgroup_mma_wait(0, [acc]),)
+            if half == 0:
+                release_stage(previous, (step > start) & (step + RING.stages <= stop), RING)
+        phase = gl.where(stage == RING.stages - 1, phase ^ 1, phase)
+        previous, stage = stage, next_stage(stage, RING)
+    return warpgroup_mma_wait(0, [acc]), largest, (stage, phase)
+
+
+@gluon.jit
+def multiply_ring(
+    pages: gl.shared_memory_descriptor,
+    n0: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RING: tl.constexpr,
+) -> tuple[tl.tensor]:
+    """The sums [block_n, teams x block_m] of steps start to stop. A scale beyond the short decode takes two passes."""
+    place, zero = own_place(RING), gl.to_tensor(0)
+    acc, largest, position = multiply_steps(pages, place, start, stop, (zero, zero), K, RING, False)
+    if N % RING.block_n:
+        largest = gl.where(n0 + place[0] < N, largest, 0)
+    if meet((largest > SHORT_DECODE_LIMIT).to(gl.int32), RING):
+        acc = multiply_steps(pages, place, start, stop, position, K, RING, True)[0]
+    return (acc,)
 
 
 @gluon.jit
@@ -2080,24 +2234,14 @@ def sum_teams(acc: tl.tensor, RING: tl.constexpr) -> tl.tensor:
     return acc
 
 
-@gluon.jit
-def all_finite(total: tl.tensor, n0: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    zeros = total * 0.0
-    if N % total.shape[0] != 0:
-        zeros = gl.where(tile_columns(total, n0) < N, zeros, 0.0)
-    return gl.sum(zeros) == 0.0
-
-
 @gluon.jit(do_not_specialize=["m", "steps"])
 def hopper_wgmma_gemm(
-    a: tl.tensor,
+    image: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
     steps: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -2105,9 +2249,7 @@ def hopper_wgmma_gemm(
     BLOCK_N: tl.constexpr,
     TEAMS: tl.constexpr,
     STAGES: tl.constexpr,
-    FUSED: tl.constexpr,
 ) -> None:
-    """`a` is A itself if FUSED, and otherwise its image."""
     RING: tl.constexpr = ring_geometry(BLOCK_M, BLOCK_N, TEAMS, STAGES)
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     if out.dtype.element_ty == gl.float32:
@@ -2115,33 +2257,24 @@ def hopper_wgmma_gemm(
     n0, m0 = gl.program_id(0) % ACROSS * BLOCK_N, gl.program_id(0) // ACROSS * BLOCK_M
     start = gl.program_id(1) * steps
     stop = gl.minimum(start + steps, (K + RING.block_k - 1) // RING.block_k)
-    a += m0 * row_stride
+    image += m0 * image_row_words(K)
 
-    # The short decode makes NaN or Inf of a scale above 2^6. A tile that ends up with either is done again in full.
-    done = False
-    for any_scale in gl.static_range(2):
-        if not done:
-            pages = open_ring(RING)
-            init_barriers(RING, any_scale)
-            (acc,) = gl.warp_specialize(
-                [
-                    (
-                        multiply_ring,
-                        (pages, a, m - m0, row_stride, column_stride, start, stop, K, RING, FUSED, any_scale),
-                    ),
-                    (fill_ring, (a, b, scales, m, n0, start, stop, N, K, RING, FUSED, any_scale)),
-                ],
-                worker_num_warps=[1],
-                worker_num_regs=[40],
-            )
-            total = sum_teams(acc, RING)
-            write_sums(out, bias, total, m0, n0, m, N, TEAMS == 1)
-            done = all_finite(total, n0, N)
+    pages = open_ring(RING)
+    init_barriers(RING)
+    (acc,) = gl.warp_specialize(
+        [
+            (multiply_ring, (pages, n0, start, stop, N, K, RING)),
+            (fill_ring, (image, b, scales, m, n0, start, stop, N, K, RING)),
+        ],
+        worker_num_warps=[4],
+        worker_num_regs=[24],  # With more, the others would wait for registers that the exited warps never give back.
+    )
+    write_sums(out, bias, sum_teams(acc, RING), m0, n0, m, N, TEAMS == 1)
 
 
 @dataclass(frozen=True)
 class HopperWgmmaPlan(Plan):
-    """A block computes block_m x block_n of the result, after a launch that quantizes A unless it is `fused`."""
+    """A block computes block_m x block_n of the result, after a launch that quantizes A."""
 
     kernel = "hopper_wgmma"
 
@@ -2150,47 +2283,39 @@ class HopperWgmmaPlan(Plan):
     teams: int = 2
     split_k: int = 1  # At most this many blocks share a tile's K, and a further launch sums their parts.
     stages: int = 8  # At most: shared memory may hold fewer.
-    fused: bool = False  # A block quantizes all its A before it multiplies. K is split until a part fits in the ring.
 
     def __post_init__(self) -> None:
-        self.require("fused", (False, True))
         self.require("block_n", (64, 128))
-        self.require("teams", (2,) if self.fused else (1, 2))
+        self.require("teams", (1, 2))
         self.require("split_k", range(1, 65))
-        self.require("stages", range(2, 17))
+        self.require("stages", range(2, MOST_STAGES + 1))
         # The sums must leave registers for the operands.
         widest = 256 if self.teams == 1 else 128 if self.block_n == 64 else 32
-        self.require(
-            "block_m", (8, 16, 32) if self.fused else [rows for rows in (16, 32, 64, 128, 256) if rows <= widest]
-        )
+        self.require("block_m", [rows for rows in (16, 32, 64, 128, 256) if rows <= widest])
 
     def prepare(self, problem: Problem) -> Schedule:
-        m, n, k, _, (row_stride, column_stride), _ = problem
-        stages = min(self.stages, 128 // self.block_m) if self.fused else self.stages  # Fused, A is all in registers.
-        stages = fitting_stages(self.block_m, self.block_n, self.teams, stages)
+        m, n, k, *_ = problem
         all_steps = triton.cdiv(k, 128 * self.teams)
-        steps = triton.cdiv(all_steps, max(self.split_k, triton.cdiv(all_steps, stages) if self.fused else 1))
+        steps = triton.cdiv(all_steps, self.split_k)
         splits = triton.cdiv(all_steps, steps)
         warps = self.block_n // 16 * self.teams
         arguments = {
             "m": m,
-            "row_stride": row_stride if self.fused else triton.cdiv(k, 256) * 128,
-            "column_stride": column_stride if self.fused else 1,
             "steps": steps,
             "N": n,
             "K": k,
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,
             "TEAMS": self.teams,
-            "STAGES": min(stages, steps),
-            "FUSED": self.fused,
+            "STAGES": fitting_stages(self.block_m, self.block_n, self.teams, min(self.stages, steps)),
             "num_warps": warps,
             "maxnreg": 96 if warps == 16 else 168 if self.block_m >= 128 else 128,
-            "launch_pdl": not self.fused,
+            "launch_pdl": True,
         }
         grid = (triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n), splits)
-        tensors = ("a" if self.fused else "image", "b", "scales", "bias", "out" if splits == 1 else "partials")
-        schedule = Schedule(()) if self.fused else image_schedule(problem, self.block_m, self.teams, splits, steps)
+        tensors = ("image", "b", "scales", "bias", "out" if splits == 1 else "partials")
+        pieces = min(triton.cdiv(n, 32) * WARM_STEPS.value * splits, WGMMA_WARM_PIECES)
+        schedule = image_schedule(problem, self.block_m, self.teams, pieces, steps * self.teams)
         launches = (*schedule.launches, Launch(hopper_wgmma_gemm, grid, tensors, arguments))
         if splits == 1:
             return Schedule(launches, schedule.scratch)
@@ -2229,14 +2354,17 @@ def wgmma_cost(plan: HopperWgmmaPlan, m: int, n: int, k: int) -> float:
 
 
 def hopper_heuristic(m: int, n: int, k: int) -> Plan:
-    split = filling_split(n, k)
     if m <= 32 and k <= 1024:
-        return HopperLanesPlan(8 if m <= 8 else 16, 32)
-    if m <= 8 and (split == 1 or k <= 2048):
-        return HopperLanesPlan(8, 64) if n >= 128 * HOPPER_SMS else HopperLanesPlan(8, 32, warps=8)
-    if m <= 16 and k <= 2048 * split and n <= 64 * HOPPER_SMS:
-        return HopperWgmmaPlan(16, split_k=split, fused=True)
-    plans = [*WGMMA_COSTS, HopperWgmmaPlan(32, split_k=split), HopperWgmmaPlan(128, split_k=split)]
+        return HopperLanesPlan(8, 32, 8, share=2) if m <= 8 else HopperLanesPlan(16, 64, 16, share=4)
+    one_strip_an_sm = n <= 16 * HOPPER_SMS
+    if m <= 8 and k <= 8192:
+        if one_strip_an_sm:
+            return HopperLanesPlan(8, 16, 16)
+        return HopperLanesPlan(8, 32, 8) if n < 128 * HOPPER_SMS else HopperLanesPlan(8, 64)
+    if m <= 16 and n <= 32 * HOPPER_SMS and k <= max(8192, 8 * n):  # A longer K is better split over the idle SMs.
+        return HopperLanesPlan(16, 16, 16 if one_strip_an_sm else 8, image=True)
+    split = filling_split(n, k)
+    plans = [*WGMMA_COSTS, *(HopperWgmmaPlan(rows, split_k=split) for rows in (32, 64, 128))]
     return min(plans, key=lambda plan: wgmma_cost(plan, m, n, k))
 
 
@@ -2245,8 +2373,9 @@ def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
     splits = sorted({1, filling_split(n, k)})
     if m <= 32:
         rows = 8 if m <= 8 else 16
-        plans += [HopperLanesPlan(rows, columns, warps) for columns in (16, 32, 64) for warps in (4, 8)]
-        plans += [HopperWgmmaPlan(rows, split_k=split, fused=True) for split in splits]
+        plans += [HopperLanesPlan(rows, *tile) for tile in ((16, 8), (16, 16), (32, 4), (32, 8), (64, 4))]
+        plans += [HopperLanesPlan(rows, *tile) for tile in ((32, 8, 2), (64, 8, 2), (64, 16, 4))]
+        plans += [HopperLanesPlan(rows, columns, warps, image=True) for columns in (16, 32) for warps in (8, 16)]
     for rows in (16, 32, 64, 128, 256):
         if min(m, 256) // 4 <= rows < max(2 * m, 32):
             tiles = [(64, 1), (128, 1)] + [(64, 2)] * (rows <= 128)
@@ -2353,19 +2482,23 @@ class Program:
     def __call__(
         self, a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        tensors: list[Any] = [a, b, scales, bias]
-        for shape, dtype in self.buffers:
-            tensors.append(torch.empty(*shape, dtype=dtype, device=self.device))
+        tensors = self.allocate(a, b, scales, bias)
         if not self.bound:
-            # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
-            typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *tensors[3:]]
-            self.bound = [self.bind(launch, typed) for launch in self.launches]
-        self.launch(tensors)
-        return tensors[4]
-
-    def launch(self, tensors: list[Any]) -> None:
+            self.compile(tensors)
         for run, pick, constants in self.bound:
             run(*pick(tensors), *constants)
+        out: torch.Tensor = tensors[4]
+        return out
+
+    def allocate(self, *inputs: torch.Tensor | None) -> list[Any]:
+        """The call's tensors, in the order of `names`."""
+        return [*inputs, *[torch.empty(*shape, dtype=dtype, device=self.device) for shape, dtype in self.buffers]]
+
+    def compile(self, tensors: list[Any]) -> None:
+        # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
+        a, b, scales, *others = tensors
+        typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *others]
+        self.bound = [self.bind(launch, typed) for launch in self.launches]
 
     def launcher(self, compiled: Any, grid: tuple[int, ...]) -> Any:
         return compiled[grid]

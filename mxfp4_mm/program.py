@@ -27,19 +27,23 @@ class Program:
     def __call__(
         self, a: torch.Tensor, b: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        tensors: list[Any] = [a, b, scales, bias]
-        for shape, dtype in self.buffers:
-            tensors.append(torch.empty(*shape, dtype=dtype, device=self.device))
+        tensors = self.allocate(a, b, scales, bias)
         if not self.bound:
-            # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
-            typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *tensors[3:]]
-            self.bound = [self.bind(launch, typed) for launch in self.launches]
-        self.launch(tensors)
-        return tensors[4]
-
-    def launch(self, tensors: list[Any]) -> None:
+            self.compile(tensors)
         for run, pick, constants in self.bound:
             run(*pick(tensors), *constants)
+        out: torch.Tensor = tensors[4]
+        return out
+
+    def allocate(self, *inputs: torch.Tensor | None) -> list[Any]:
+        """The call's tensors, in the order of `names`."""
+        return [*inputs, *[torch.empty(*shape, dtype=dtype, device=self.device) for shape, dtype in self.buffers]]
+
+    def compile(self, tensors: list[Any]) -> None:
+        # Triton takes neither the FP4 nor the E8M0 dtype. Once compiled, it asks only for addresses.
+        a, b, scales, *others = tensors
+        typed = [a, b.view(torch.uint8), scales.view(torch.uint8), *others]
+        self.bound = [self.bind(launch, typed) for launch in self.launches]
 
     def launcher(self, compiled: Any, grid: tuple[int, ...]) -> Any:
         return compiled[grid]

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.gpu
 PLANS = [
     HopperLanesPlan(8, 16, warps=8),
     HopperLanesPlan(16, 64),
-    HopperWgmmaPlan(16, fused=True),
+    HopperLanesPlan(8, 32, 8, share=2),
+    HopperLanesPlan(16, 64, 16, share=4),
+    HopperLanesPlan(16, 16, 16, image=True),
+    HopperLanesPlan(8, 32, 8, image=True),
     HopperWgmmaPlan(16, stages=2, split_k=2),
     HopperWgmmaPlan(32, 128),
     HopperWgmmaPlan(128),
@@ -68,11 +71,21 @@ def test_every_weight_scale_is_exact(plan, a_exponent):
         assert torch.equal(output, expected)
 
 
+@plans
+@pytest.mark.parametrize("row", [0, 25, 110, N - 1])
+@pytest.mark.parametrize("group", [0, 46, K // 32 - 1])
+def test_one_large_scale_is_noticed_wherever_it_lies(plan, row, group):
+    codes, scales = mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
+    scales[row, group] = 140
+    assert_right(*multiply(plan, random_matrix(M, K, 0, "cuda"), codes, scales))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_every_finite_activation_is_quantized_exactly(dtype):
+@pytest.mark.parametrize("plan", [HopperWgmmaPlan(128), HopperLanesPlan(16, 32, 8, share=2)], ids=str)
+def test_every_finite_activation_is_quantized_exactly(plan, dtype):
     """Neighbouring values share a group, then random ones do, so that each is seen under several scales."""
     values = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
     values = torch.where(values.float().abs() < min(2.0**127, torch.finfo(dtype).max / 2), values, 0)
     blurred = (torch.arange(2**16) + 2048 * torch.rand(2**16, generator=torch.Generator().manual_seed(0))).argsort()
     a = torch.cat([values, values[blurred]]).view(-1, 32)
-    assert torch.equal(*multiply(HopperWgmmaPlan(128), a, *mxfp4_mm.quantize(torch.eye(32, device="cuda"))))
+    assert torch.equal(*multiply(plan, a, *mxfp4_mm.quantize(torch.eye(32, device="cuda"))))

@@ -8,6 +8,7 @@ import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
+from mxfp4_mm.kernels.hopper_lanes import HopperLanesPlan
 from mxfp4_mm.kernels.hopper_ring import ring_geometry
 from mxfp4_mm.kernels.hopper_wgmma import HopperWgmmaPlan
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES
@@ -31,6 +32,13 @@ def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, s
     command = [knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "main.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert " 0 bytes spill stores" in log and "Performance Loss" not in log
+
+
+@pytest.mark.parametrize("plan", [HopperWgmmaPlan(16), HopperWgmmaPlan(256, 128, teams=1)], ids=str)
+def test_no_warp_waits_for_the_registers_of_one_that_has_exited(compile_for, plan):
+    """That would hang. Each warp's count must be set once, and never change."""
+    ptx = compile_for(HOPPER, plan, plain_problem(16, 128, 2048))[1].asm["ptx"]
+    assert len(set(re.findall(r"setmaxnreg\S+\s+(\d+)", ptx))) == 2
 
 
 @pytest.mark.parametrize("plan", [HopperWgmmaPlan(16), HopperWgmmaPlan(128, teams=1)], ids=str)
@@ -71,6 +79,11 @@ def test_the_tuner_has_candidates_that_fit_a_grid(shape):
         assert all(min(launch.grid) >= 1 for launch in plan.prepare(plain_problem(*shape)).launches)
 
 
-def test_a_tile_too_large_for_the_registers_is_refused():
+def test_tiles_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="'block_m' of the hopper_wgmma kernel"):
         HopperWgmmaPlan(256, teams=2)
+    with pytest.raises(ValueError, match="'stages' of the hopper_wgmma kernel"):
+        HopperWgmmaPlan(16, stages=13)
+    for columns, image in ((16, False), (32, True)):
+        with pytest.raises(ValueError, match="'share' of the hopper_lanes kernel"):
+            HopperLanesPlan(16, columns, 8, share=2, image=image)

@@ -157,7 +157,7 @@ def test_compiled_graph_replays_equal_eager_calls():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [3, 70])
+@pytest.mark.parametrize("m", [3, 12, 70])  # On Hopper, one, two and three launches.
 def test_graph_replays_equal_eager_calls(m):
     packed, bias, _ = weights(device="cuda")
     x = random_matrix(m, K, 0, "cuda")
@@ -172,7 +172,7 @@ def test_graph_replays_equal_eager_calls(m):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [3, 70])
+@pytest.mark.parametrize("m", [3, 12, 70])  # On Hopper, one, two and three launches.
 def test_threads_on_their_own_streams_agree(m):
     packed, bias, expected = weights(device="cuda")
     inputs = [random_matrix(m, K, seed, "cuda") for seed in range(4)]

@@ -35,14 +35,17 @@ def wgmma_cost(plan: HopperWgmmaPlan, m: int, n: int, k: int) -> float:
 
 
 def hopper_heuristic(m: int, n: int, k: int) -> Plan:
-    split = filling_split(n, k)
     if m <= 32 and k <= 1024:
-        return HopperLanesPlan(8 if m <= 8 else 16, 32)
-    if m <= 8 and (split == 1 or k <= 2048):
-        return HopperLanesPlan(8, 64) if n >= 128 * HOPPER_SMS else HopperLanesPlan(8, 32, warps=8)
-    if m <= 16 and k <= 2048 * split and n <= 64 * HOPPER_SMS:
-        return HopperWgmmaPlan(16, split_k=split, fused=True)
-    plans = [*WGMMA_COSTS, HopperWgmmaPlan(32, split_k=split), HopperWgmmaPlan(128, split_k=split)]
+        return HopperLanesPlan(8, 32, 8, share=2) if m <= 8 else HopperLanesPlan(16, 64, 16, share=4)
+    one_strip_an_sm = n <= 16 * HOPPER_SMS
+    if m <= 8 and k <= 8192:
+        if one_strip_an_sm:
+            return HopperLanesPlan(8, 16, 16)
+        return HopperLanesPlan(8, 32, 8) if n < 128 * HOPPER_SMS else HopperLanesPlan(8, 64)
+    if m <= 16 and n <= 32 * HOPPER_SMS and k <= max(8192, 8 * n):  # A longer K is better split over the idle SMs.
+        return HopperLanesPlan(16, 16, 16 if one_strip_an_sm else 8, image=True)
+    split = filling_split(n, k)
+    plans = [*WGMMA_COSTS, *(HopperWgmmaPlan(rows, split_k=split) for rows in (32, 64, 128))]
     return min(plans, key=lambda plan: wgmma_cost(plan, m, n, k))
 
 
@@ -51,8 +54,9 @@ def hopper_candidates(m: int, n: int, k: int) -> list[Plan]:
     splits = sorted({1, filling_split(n, k)})
     if m <= 32:
         rows = 8 if m <= 8 else 16
-        plans += [HopperLanesPlan(rows, columns, warps) for columns in (16, 32, 64) for warps in (4, 8)]
-        plans += [HopperWgmmaPlan(rows, split_k=split, fused=True) for split in splits]
+        plans += [HopperLanesPlan(rows, *tile) for tile in ((16, 8), (16, 16), (32, 4), (32, 8), (64, 4))]
+        plans += [HopperLanesPlan(rows, *tile) for tile in ((32, 8, 2), (64, 8, 2), (64, 16, 4))]
+        plans += [HopperLanesPlan(rows, columns, warps, image=True) for columns in (16, 32) for warps in (8, 16)]
     for rows in (16, 32, 64, 128, 256):
         if min(m, 256) // 4 <= rows < max(2 * m, 32):
             tiles = [(64, 1), (128, 1)] + [(64, 2)] * (rows <= 128)

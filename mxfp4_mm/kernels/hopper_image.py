@@ -1,7 +1,9 @@
-"""Quantizes A into the image that `wgmma` reads from shared memory: in place, or through a kernel of its own.
+"""Quantizes A once, in a launch of its own, into an image that the GEMM reads in whole lines.
 
-The image of a tile of rows is a run of pages. A page holds 64 of K for every row, in the 128-byte swizzle. With two
-teams, a page has twice the rows: those of an even step of 128, then those of the odd step after it.
+For `wgmma`, the image of a tile of rows is a run of pages. A page holds 64 of K for every row, in the 128-byte swizzle.
+With two teams, a page has twice the rows: those of an even step of 128, then those of the odd step after it.
+
+For `mma.sync`, it is a run of fragments: 16 bytes for each lane of a warp.
 """
 
 import torch
@@ -9,59 +11,36 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from mxfp4_mm.kernels.hopper_ring import ring_address
-from mxfp4_mm.kernels.hopper_tiles import keep_loads_above, let_next_kernel_start, quad_indices, thread_indices
+from mxfp4_mm.kernels.hopper_tiles import (
+    keep_loads_above,
+    let_next_kernel_start,
+    quad_indices,
+    run_layout,
+    thread_indices,
+)
 from mxfp4_mm.kernels.hopper_values import quantize_pairs
 from mxfp4_mm.schedule import Launch, Problem, Schedule
 
 IMAGE_ROWS = gl.constexpr(16)  # of a block of the quantize kernel
 WARM_STEPS = gl.constexpr(4)  # of 128, that it prefetches of each split's weights
-WARM_PIECES = 1056  # of 2 KB. More than about 2 MB in flight delays the quantize kernel itself.
+
+
+@gluon.constexpr_function
+def image_row_words(k: int) -> int:
+    return (k + 255) // 256 * 128
 
 
 @gluon.jit
-def word_indices(ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Indices of [ROWS, 4, 32] with 16 consecutive bytes a lane."""
-    return quad_indices(ROWS, 32, gl.BlockedLayout([1, 1, 8], [2, 4, 4], [gl.num_warps(), 1, 1], [2, 1, 0]))
+def page_offsets(row: tl.tensor, group: tl.tensor, pair: tl.tensor, page_rows: tl.tensor) -> tl.tensor:
+    """Where a step's pairs lie in their two pages, in words."""
+    return ((pair // 8 * page_rows + row) * 8 + (pair ^ row) % 8) * 4 + group
 
 
 @gluon.jit
-def image_offsets(pairs: tl.tensor, first_row: tl.tensor, page_rows: tl.tensor) -> tl.tensor:
-    """Where [rows, 4, 16] pairs go in their two pages, in words. `first_row` is a multiple of 8."""
-    LAYOUT: tl.constexpr = pairs.type.layout
-    row, group, pair = quad_indices(pairs.shape[0], 16, LAYOUT)
-    return ((pair // 8 * page_rows + first_row + row) * 8 + (pair ^ row) % 8) * 4 + group
-
-
-@gluon.jit
-def quantize_into_ring(
-    a: tl.tensor,
-    rows_left: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    start: tl.tensor,
-    K: tl.constexpr,
-    RING: tl.constexpr,
-) -> None:
-    """Fill every stage's A, for two teams and steps of 256. What lies outside A is zero."""
-    ROWS: tl.constexpr = 2 * RING.block_m
-    row, group, place = word_indices(ROWS)
-    group += start * 8 + row // RING.block_m * 4
-    row %= RING.block_m
-    a += row * row_stride + (group * 32 + place) * column_stride
-    tiles = ()
-    for stage in gl.static_range(RING.stages):
-        inside = (row < rows_left) & (group < K // 32 - 8 * stage)
-        tiles = tiles + (gl.load(a + stage * 256 * column_stride, inside, 0),)  # type: ignore[assignment]  # noqa: RUF005
-    keep_loads_above()
-    for stage in gl.static_range(RING.stages):
-        pairs = quantize_pairs(tiles[stage])
-        to = ring_address(stage * RING.a_bytes + 4 * image_offsets(pairs, 0, ROWS))
-        gl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [to, pairs], gl.int32, False, 1)
-    fence_async_shared()
-    gl.inline_asm_elementwise("bar.sync 15, $1;", "=r,r", [32 * gl.num_warps()], gl.int32, False, 1)
+def fragment_offsets(row: tl.tensor, group: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    """Where the pairs of IMAGE_ROWS rows lie in their fragments, in words. Groups count from the start of K."""
+    return group // 4 * (64 * IMAGE_ROWS) + row // 8 * 512 + row % 8 * 16 + group % 4 * 4 + pair // 4 * 128 + pair % 4
 
 
 @gluon.jit
@@ -103,12 +82,13 @@ def hopper_quantize(
     split_steps: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
+    PAGES: tl.constexpr,
 ) -> None:
     """One step of IMAGE_ROWS rows. The GEMM's tile comes as arguments, so that one variant serves them all."""
     let_next_kernel_start()
-    STEPS: tl.constexpr = (K + 255) // 256 * 2
+    STEPS: tl.constexpr = image_row_words(K) // 64
     block_m, tile, step = gl.num_programs(1) * IMAGE_ROWS, gl.program_id(0) // STEPS, gl.program_id(0) % STEPS
-    row, group, place = word_indices(IMAGE_ROWS)
+    row, group, place = quad_indices(IMAGE_ROWS, 32, run_layout(8, gl.num_warps()))
     row += tile * block_m + gl.program_id(1) * IMAGE_ROWS
     group += step * 4
     x = gl.load(a + (row * row_stride + (group * 32 + place) * column_stride), (row < m) & (group < K // 32), 0)
@@ -116,25 +96,35 @@ def hopper_quantize(
     warm_weights(b, scales, pieces, split_steps, N, K)
 
     whole_lines: tl.constexpr = gl.BlockedLayout([1, 4, 1], [2, 1, 16], [gl.num_warps(), 1, 1], [1, 2, 0])
-    pairs = gl.convert_layout(quantize_pairs(x), whole_lines)
-    team = step & team_bits
-    offsets = image_offsets(pairs, team * block_m + gl.program_id(1) * IMAGE_ROWS, block_m << team_bits)
-    gl.store(image + (gl.program_id(0) - team) * block_m * 64 + offsets, pairs)
+    pairs = gl.convert_layout(quantize_pairs(x), whole_lines) if PAGES else quantize_pairs(x)
+    LAYOUT: tl.constexpr = pairs.type.layout
+    row, group, pair = quad_indices(IMAGE_ROWS, 16, LAYOUT)
+    if PAGES:
+        team = step & team_bits
+        image += (gl.program_id(0) - team) * block_m * 64 + (team * block_m + gl.program_id(1) * IMAGE_ROWS) * 32
+        gl.store(image + page_offsets(row, group, pair, block_m << team_bits), pairs)
+    else:
+        gl.store(image + gl.program_id(0) * (64 * IMAGE_ROWS) + fragment_offsets(row, group, pair), pairs)
 
 
-def image_schedule(problem: Problem, block_m: int, teams: int, splits: int, steps: int) -> Schedule:
-    """The launch that writes the scratch "image", for a GEMM in `splits` parts of `steps` steps."""
+def image_schedule(problem: Problem, block_m: int, teams: int | None, pieces: int, split_steps: int) -> Schedule:
+    """The launch that writes the scratch "image": pages for `teams`, or without them, fragments.
+
+    It also prefetches `pieces` of the weights: WARM_STEPS at every `split_steps` steps of 128.
+    """
     m, n, k, _, (row_stride, column_stride), _ = problem
-    count = triton.cdiv(m, block_m) * triton.cdiv(k, 256) * 2
+    count = triton.cdiv(m, block_m) * image_row_words(k) // 64
     arguments = {
         "m": m,
         "row_stride": row_stride,
         "column_stride": column_stride,
-        "team_bits": teams - 1,
-        "pieces": min(triton.cdiv(n, 32) * WARM_STEPS.value * splits, WARM_PIECES),
-        "split_steps": steps * teams,
+        "team_bits": int(teams == 2),
+        "pieces": pieces,
+        "split_steps": split_steps,
         "N": n,
         "K": k,
+        "PAGES": teams is not None,
+        "num_warps": 8 if teams is None else 4,
     }
     launch = Launch(hopper_quantize, (count, block_m // IMAGE_ROWS.value), ("a", "b", "scales", "image"), arguments)
     return Schedule((launch,), {"image": ((count, block_m, 64), torch.int32)})

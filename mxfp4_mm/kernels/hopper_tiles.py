@@ -10,19 +10,28 @@ from mxfp4_mm.kernels.hopper_values import SUM_SCALE
 
 
 @gluon.constexpr_function
-def quad_layout(rows: int, width: int, warp_rows: int, teams: int) -> Any:
-    """[rows, 4, width] as an MMA wants it: a quad has a row, and each of its lanes one scale group.
+def quad_layout(rows: int, width: int, slices: int, copies: int, parts: int) -> Any:
+    """[slices x rows, 4, width] as an MMA wants it: a quad has a row, and each of its lanes one scale group.
 
-    A warp has `warp_rows` consecutive rows, and `teams` sets of warps cover all rows.
+    Warps go first along the `parts` of a slice, which take 16 rows in turn, then along its `copies`, then along slices.
     """
 
     def doublings(start: int, stop: int) -> list[int]:
         return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
-    registers = [[0, 0, x] for x in doublings(1, width)] + [[row, 0, 0] for row in doublings(8, warp_rows)]
+    own_rows = doublings(8, min(rows, 16)) + doublings(16 * parts, rows)
+    warp_rows = doublings(16, 16 * parts) + [0] * len(doublings(1, copies)) + doublings(rows, rows * slices)
+    registers = [[0, 0, x] for x in doublings(1, width)] + [[row, 0, 0] for row in own_rows]
     lanes = [[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
-    warps = [[row, 0, 0] for row in doublings(warp_rows, rows)] + [[0, 0, 0] for _ in doublings(1, teams)]
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, 4, width])
+    return gl.DistributedLinearLayout(
+        registers, lanes, [[row, 0, 0] for row in warp_rows], [], [slices * rows, 4, width]
+    )
+
+
+@gluon.constexpr_function
+def run_layout(run: int, warps: int) -> Any:
+    """[rows, 4, 32] of A with `run` consecutive elements a lane. With short runs, a load touches fewer lines."""
+    return gl.BlockedLayout([1, 1, run], [run // 4, 4, 32 // run], [warps, 1, 1], [2, 1, 0])
 
 
 @gluon.jit
@@ -40,6 +49,13 @@ def thread_indices() -> tl.tensor:
 
 
 @gluon.jit
+def warp_index() -> tl.tensor:
+    """The shuffle tells ptxas that all lanes agree, so that what follows can stay in uniform registers."""
+    code: tl.constexpr = "{.reg .b32 x; mov.u32 x, %tid.x; shr.u32 x, x, 5; shfl.sync.idx.b32 $0, x, 0, 31, -1;}"
+    return gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def ptx(CODE: tl.constexpr) -> None:
     gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, False, 1)
 
@@ -53,6 +69,11 @@ def keep_loads_above() -> None:
 @gluon.jit
 def let_next_kernel_start() -> None:
     ptx("griddepcontrol.launch_dependents;")
+
+
+@gluon.jit
+def await_kernel_before() -> None:
+    ptx("griddepcontrol.wait;")
 
 
 @gluon.jit

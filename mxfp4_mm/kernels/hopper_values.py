@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 SUM_SCALE = gl.constexpr(64.0)
+SHORT_DECODE_LIMIT = gl.constexpr(133)  # the largest scale byte whose factor, 2^(e - 6), is one bf16
 BOTH_EXPONENTS = gl.constexpr(0x00800080)  # e times this is 2^(e - 127) in both halves of a register.
 
 # Moves each nibble's sign to bit 15 and its magnitude to bits 8 to 6, two nibbles a shift. That is the bf16 for
@@ -22,6 +23,12 @@ SPREAD_NIBBLES = gl.constexpr(
     "shr.u32 x, $4, 6; lop3.b32 $3, x, $4, 0x01dc01dc, 0xe4; shl.b32 $2, $3, 4;"
     + "".join(f"and.b32 ${pair}, ${pair}, 0x81c081c0;" for pair in range(4))
     + "}"
+)
+
+# Takes 8 elements in four registers. Its even results are their four pairs, and its odd results are unused.
+PAIR_UP = gl.constexpr(
+    "prmt.b32 $0, $8, $10, 0x5410; prmt.b32 $2, $8, $10, 0x7632;"
+    "prmt.b32 $4, $9, $11, 0x5410; prmt.b32 $6, $9, $11, 0x7632;"
 )
 
 # Rounds half-scale values to half the E2M1 grid. With u = x, or 0.75 of its sign if that is larger, the bf16 step of
@@ -51,29 +58,21 @@ def pair_of_scale(exponent: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def as_bf16_words(x: tl.tensor) -> tl.tensor:
-    """[rows, 4, 32] of A as [rows, 4, 16] registers."""
+def as_bf16(x: tl.tensor) -> tl.tensor:
     if x.dtype == gl.float16:  # Rounding to odd keeps a value on its side of every threshold of the quantizer.
         wide = x.to(gl.float32).to(gl.int32, bitcast=True)
         x = ((wide | ((wide & 0xFFFF) + 0xFFFF)) >> 16).to(gl.int16).to(gl.bfloat16, bitcast=True)
-    low, high = gl.split(x.reshape(x.shape[0], 4, 16, 2))
-    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.int32, True, 1)
+    return x
 
 
 @gluon.jit
 def quantize_pairs(x: tl.tensor) -> tl.tensor:
     """[rows, 4, 32] of A to [rows, 4, 16] pairs of its MXFP4 values. NaN and Inf come out as NaN."""
     ROWS: tl.constexpr = x.shape[0]
-    low, high = gl.split(as_bf16_words(x).reshape(ROWS, 4, 4, 2, 2).permute(0, 1, 2, 4, 3))
-    even, odd = gl.inline_asm_elementwise(
-        "prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;",
-        "=&r,=&r,r,r",
-        [low, high],
-        (gl.int32,) * 2,
-        True,
-        1,
+    pairs = gl.inline_asm_elementwise(
+        PAIR_UP, "=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,r,r,r,r", [as_bf16(x)], gl.int32, True, 8
     )
-    pairs = gl.join(even, odd).reshape(ROWS, 4, 16)
+    pairs = gl.split(pairs.reshape(ROWS, 4, 16, 2))[0]
     amax = gl.reduce(pairs, 2, pair_amax) & 0x7FFF7FFF
     exponent = gl.maximum(((gl.maximum(amax >> 16, amax & 0xFFFF) + 0x20) >> 7) - 2, 0)[:, :, None]
     halves = pair_product(pairs, pair_of_scale(253 - exponent))
@@ -85,7 +84,7 @@ def quantize_pairs(x: tl.tensor) -> tl.tensor:
 def decode_pairs(words: tl.tensor, exponent: tl.tensor, ANY_SCALE: tl.constexpr) -> tl.tensor:
     """[rows, 4, x] words of B's codes and their [rows, 4, 1] scale bytes to [rows, 4, 4x] pairs.
 
-    Without ANY_SCALE, one multiply does the work of two, and a scale byte above 133 gives NaN or Inf.
+    Without ANY_SCALE, one multiply does the work of two, and a scale byte above SHORT_DECODE_LIMIT gives garbage.
     """
     p0, p1, p2, p3 = gl.inline_asm_elementwise(SPREAD_NIBBLES, "=&r,=&r,=&r,=&r,r", [words], (gl.int32,) * 4, True, 1)
     pairs = gl.join(gl.join(p0, p2), gl.join(p1, p3)).reshape(words.shape[0], 4, words.shape[2] * 4)
@@ -95,7 +94,7 @@ def decode_pairs(words: tl.tensor, exponent: tl.tensor, ANY_SCALE: tl.constexpr)
             "fma.rn.bf16x2 $0, $1, $2, $1;", "=r,r,r", [pair_of_scale(exponent), 0], gl.int32, True, 1
         )
     else:
-        scale = (gl.minimum(exponent, 134) + 121) * BOTH_EXPONENTS
+        scale = (exponent + 121) * BOTH_EXPONENTS
     scale = gl.convert_layout(scale.reshape(words.shape[0], 4), gl.SliceLayout(2, pairs.type.layout), True)
     return pair_product(pairs, scale[:, :, None])
 
