@@ -28,7 +28,7 @@ from torch.nn.functional import pad
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 from triton.runtime import driver
 from typing import Any, ClassVar, NamedTuple
 
@@ -92,7 +92,17 @@ GFX950_PLAIN: dict[Shape, Entry] = {
 
 GFX950 = GFX950_PLAIN if GFX950_USE_PLAIN else GFX950_GLUON
 
-SM90: dict[Shape, Entry] = {}
+# The winners of `mxfp4-mm tune` on an H100.
+# fmt: off
+SM90: dict[Shape, Entry] = {
+    (4, 2880, 512):    {"kernel": "hopper_lanes", "block_m": 8, "block_n": 32, "warps": 8, "share": 2},
+    (16, 2112, 7168):  {"kernel": "hopper_lanes", "block_m": 16, "block_n": 16, "warps": 16, "image": True},
+    (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
+    (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
+    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64},
+    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "teams": 1},
+}
+# fmt: on
 
 PINNED: dict[str, dict[Shape, Entry]] = {"gfx950": GFX950, "sm90": SM90}
 
@@ -1712,10 +1722,10 @@ def slice_indices(
 def load_a(source: tl.tuple, g0: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Rows past the end repeat the last, and groups past the end are zero."""
     a, m0, m, row_stride, column_stride = source
-    if TILE.share == 1:
-        LAYOUT: tl.constexpr = quad_layout(TILE.block_m, 32, TILE.slices, 1, 1)
-    else:
-        LAYOUT: tl.constexpr = run_layout(min(16, 4 * TILE.block_m // TILE.share), gl.num_warps())  # type: ignore[no-redef]
+    OWN: tl.constexpr = quad_layout(TILE.block_m, 32, TILE.slices, 1, 1)
+    LAYOUT: tl.constexpr = (
+        OWN if TILE.share == 1 else run_layout(min(16, 4 * TILE.block_m // TILE.share), gl.num_warps())
+    )
     row, group, place = slice_indices(TILE.block_m, 32, TILE, LAYOUT)
     inside = group < K // 32 - g0 if K % (128 * TILE.slices) else True
     a += gl.minimum(m0 + row, m - 1) * row_stride + group * 32 * column_stride
@@ -2185,7 +2195,7 @@ def multiply_steps(
 ) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, tl.tensor]]:
     """One pass from a position in the ring: its sums, this thread's largest scale byte, and the position after it."""
     MMA: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [RING.block_n // 16, RING.teams], [16, RING.block_m, 16])
-    acc = gl.zeros([RING.block_n, RING.teams * RING.block_m], gl.float32, MMA)
+    acc = warpgroup_mma_init(gl.zeros([RING.block_n, RING.teams * RING.block_m], gl.float32, MMA))
     stage, phase = position
     previous, largest = 0, 0
     gl.assume(stop > start)
@@ -2197,7 +2207,8 @@ def multiply_steps(
             columns = as_operand(decode_pairs(halves[half], exponent, ANY_SCALE))
             columns = gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
             rows = pages.index(2 * stage + half).permute((1, 0))
-            acc = warpgroup_mma_wait(1, [warpgroup_mma(columns, rows, acc, is_async=True)])
+            acc = warpgroup_mma(columns, rows, acc, is_async=True)
+            ptx("wgmma.wait_group.sync.aligned 1;")  # From Triton 3.9 on, its own wait also lines the teams up.
             if half == 0:
                 release_stage(previous, (step > start) & (step + RING.stages <= stop), RING)
         phase = gl.where(stage == RING.stages - 1, phase ^ 1, phase)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from mxfp4_mm.kernels.hopper_lanes import HopperLanesPlan
 from mxfp4_mm.kernels.hopper_ring import ring_geometry
@@ -29,7 +30,7 @@ def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, s
     assert re.search(r"(mma\.sync|wgmma\.mma_async).*\.bf16\.bf16", main.asm["ptx"])
     assert main.metadata.shared <= 227 * 1024
     (tmp_path / "main.ptx").write_text(main.asm["ptx"])
-    command = [knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "main.ptx"]
+    command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "main.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert " 0 bytes spill stores" in log and "Performance Loss" not in log
 

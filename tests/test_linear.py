@@ -16,6 +16,7 @@ import reference
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 N, K = 37, 1440
+launch_counts = pytest.mark.parametrize(("m", "k"), [(3, K), (12, K), (70, K), (70, 8192)])  # On Hopper: 1, 2, 2 and 3
 
 
 def weights(n=N, k=K, device="cpu", dtype=torch.bfloat16):
@@ -157,25 +158,25 @@ def test_compiled_graph_replays_equal_eager_calls():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [3, 12, 70])  # On Hopper, one, two and three launches.
-def test_graph_replays_equal_eager_calls(m):
-    packed, bias, _ = weights(device="cuda")
-    x = random_matrix(m, K, 0, "cuda")
+@launch_counts
+def test_graph_replays_equal_eager_calls(m, k):
+    packed, bias, _ = weights(k=k, device="cuda")
+    x = random_matrix(m, k, 0, "cuda")
     mxfp4_mm.linear(x, packed, bias)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = mxfp4_mm.linear(x, packed, bias)
     for seed in (1, 2, 3):
-        x.copy_(random_matrix(m, K, seed))
+        x.copy_(random_matrix(m, k, seed))
         graph.replay()
         assert torch.equal(output, mxfp4_mm.linear(x, packed, bias))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [3, 12, 70])  # On Hopper, one, two and three launches.
-def test_threads_on_their_own_streams_agree(m):
-    packed, bias, expected = weights(device="cuda")
-    inputs = [random_matrix(m, K, seed, "cuda") for seed in range(4)]
+@launch_counts
+def test_threads_on_their_own_streams_agree(m, k):
+    packed, bias, expected = weights(k=k, device="cuda")
+    inputs = [random_matrix(m, k, seed, "cuda") for seed in range(4)]
     torch.cuda.synchronize()
     together = Barrier(len(inputs))
 

@@ -57,10 +57,10 @@ def slice_indices(
 def load_a(source: tl.tuple, g0: tl.tensor, K: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Rows past the end repeat the last, and groups past the end are zero."""
     a, m0, m, row_stride, column_stride = source
-    if TILE.share == 1:
-        LAYOUT: tl.constexpr = quad_layout(TILE.block_m, 32, TILE.slices, 1, 1)
-    else:
-        LAYOUT: tl.constexpr = run_layout(min(16, 4 * TILE.block_m // TILE.share), gl.num_warps())  # type: ignore[no-redef]
+    OWN: tl.constexpr = quad_layout(TILE.block_m, 32, TILE.slices, 1, 1)
+    LAYOUT: tl.constexpr = (
+        OWN if TILE.share == 1 else run_layout(min(16, 4 * TILE.block_m // TILE.share), gl.num_warps())
+    )
     row, group, place = slice_indices(TILE.block_m, 32, TILE, LAYOUT)
     inside = group < K // 32 - g0 if K % (128 * TILE.slices) else True
     a += gl.minimum(m0 + row, m - 1) * row_stride + group * 32 * column_stride

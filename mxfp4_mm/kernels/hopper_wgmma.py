@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
 from mxfp4_mm.kernels.hopper_image import WARM_STEPS, image_row_words, image_schedule
 from mxfp4_mm.kernels.hopper_ring import (
@@ -27,7 +27,7 @@ from mxfp4_mm.kernels.hopper_ring import (
     ring_address,
     ring_geometry,
 )
-from mxfp4_mm.kernels.hopper_tiles import let_next_kernel_start, quad_indices, quad_layout, write_sums
+from mxfp4_mm.kernels.hopper_tiles import let_next_kernel_start, ptx, quad_indices, quad_layout, write_sums
 from mxfp4_mm.kernels.hopper_values import SHORT_DECODE_LIMIT, as_operand, decode_pairs
 from mxfp4_mm.kernels.reduce import reduce_launch
 from mxfp4_mm.schedule import Launch, Plan, Problem, Schedule
@@ -100,7 +100,7 @@ def multiply_steps(
 ) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, tl.tensor]]:
     """One pass from a position in the ring: its sums, this thread's largest scale byte, and the position after it."""
     MMA: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [RING.block_n // 16, RING.teams], [16, RING.block_m, 16])
-    acc = gl.zeros([RING.block_n, RING.teams * RING.block_m], gl.float32, MMA)
+    acc = warpgroup_mma_init(gl.zeros([RING.block_n, RING.teams * RING.block_m], gl.float32, MMA))
     stage, phase = position
     previous, largest = 0, 0
     gl.assume(stop > start)
@@ -112,7 +112,8 @@ def multiply_steps(
             columns = as_operand(decode_pairs(halves[half], exponent, ANY_SCALE))
             columns = gl.convert_layout(columns, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
             rows = pages.index(2 * stage + half).permute((1, 0))
-            acc = warpgroup_mma_wait(1, [warpgroup_mma(columns, rows, acc, is_async=True)])
+            acc = warpgroup_mma(columns, rows, acc, is_async=True)
+            ptx("wgmma.wait_group.sync.aligned 1;")  # From Triton 3.9 on, its own wait also lines the teams up.
             if half == 0:
                 release_stage(previous, (step > start) & (step + RING.stages <= stop), RING)
         phase = gl.where(stage == RING.stages - 1, phase ^ 1, phase)
