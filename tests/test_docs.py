@@ -11,7 +11,6 @@ from tools import report
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.skipif(not report.RESULTS.exists(), reason="no benchmark result is published")
 def test_the_benchmark_table_and_chart_are_current(tmp_path):
     results, page = json.loads(report.RESULTS.read_text(encoding="utf-8")), report.PAGE.read_text(encoding="utf-8")
     assert report.with_table(page, results) == page, "run `python -m tools.report`"
