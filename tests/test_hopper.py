@@ -74,9 +74,10 @@ def test_every_weight_scale_is_exact(plan, a_exponent):
 @plans
 @pytest.mark.parametrize("row", [0, 25, 110, N - 1])
 @pytest.mark.parametrize("group", [0, 46, K // 32 - 1])
-def test_one_large_scale_is_noticed_wherever_it_lies(plan, row, group):
+@pytest.mark.parametrize("scale", [133, 134])
+def test_the_limit_of_the_short_decode_holds_wherever_a_scale_lies(plan, row, group, scale):
     codes, scales = mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
-    scales[row, group] = 140
+    scales[row, group] = scale
     assert_right(*multiply(plan, random_matrix(M, K, 0, "cuda"), codes, scales))
 
 
