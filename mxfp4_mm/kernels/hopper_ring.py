@@ -163,7 +163,7 @@ def fill_stage(
         source = scales + (n0 // 32 + i) * ((K + 255) // 256 * 256) + (step * RING.block_k & -256)
         bulk_copy(to + RING.block_n // 16 * STRIP + i * 256, source, 256, full, policy)
     await_kernel_before()
-    # Every SM reads A. With any cache hint, even evict_normal, those reads come at half the rate.
+    # Every SM reads A. With a cache hint of evict_normal, those reads come at half the rate.
     bulk_copy(ring_address(stage * RING.a_bytes), image + step * (RING.a_bytes // 4), RING.a_bytes, full, None)
 
 
