@@ -62,8 +62,8 @@ def test_a_new_m_takes_few_calls(monkeypatch, gpu):
 
 def test_plans_are_chosen_for_few_sizes_and_each_is_near():
     planned = {m: planned_rows(Problem(m, 4096, 4096, H100)) for m in range(1, 8193)}
-    assert len(set(planned.values())) < 70
-    assert all(m <= rows <= max(m + 7, m * 9 / 8) and planned[rows] == rows for m, rows in planned.items())
+    assert len(set(planned.values())) < 200
+    assert all(m <= rows <= max(m + 7, m * 33 / 32) and planned[rows] == rows for m, rows in planned.items())
 
 
 def test_a_plan_pinned_for_an_odd_m_is_chosen_for_that_m_alone(monkeypatch):

@@ -18,13 +18,13 @@ def pinned_entry(problem: Problem) -> Entry | None:
 def planned_rows(problem: Problem) -> int:
     """The M that a plan is chosen for. A server meets new ones all day, so neighbours share a choice.
 
-    M rounds up to 1, 2, 4, a multiple of 8 up to 128, and from there to one of eight steps in each doubling.
+    M rounds up to 1, 2, 4, a multiple of 8 up to 512, and from there to one of 32 steps in each doubling.
     """
     m = problem.m
     if problem.experts or pinned_entry(problem) is not None:
         return m
     bits = (m - 1).bit_length()
-    step = 1 << (bits if bits <= 3 else max(3, bits - 4))
+    step = 1 << (bits if bits <= 3 else max(3, bits - 6))
     return -(-m // step) * step
 
 

@@ -3,7 +3,8 @@
 It is a stable counting sort, so the result does not depend on scheduling. For tiles of block_m rows it writes:
 - "tile_count" [1];
 - "tile_experts" [most_tiles]: the used tiles' experts in ascending order, then -1;
-- "tile_rows" [most_tiles * block_m]: each used tile's pairs, token * top_k + slot, then -1 for its spare rows.
+- "tile_rows" [most_tiles * block_m]: each used tile's pairs, token * top_k + slot, then -1 for its spare rows;
+- "pair_places" [m]: where each pair is in "tile_rows", or -1.
 A pair whose id names no expert is in no tile.
 """
 
@@ -17,7 +18,7 @@ from mxfp4_mm.backends.common.experts import follow_previous_launch, overlap_opt
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch, ceil_div
 
-TILE_TENSORS = ("tile_count", "tile_experts", "tile_rows")
+TILE_TENSORS = ("tile_count", "tile_experts", "tile_rows", "pair_places")
 CHUNK = 128  # Pairs that are ranked at once, each against all the others.
 RECOUNT = 1024  # Up to this many pairs, every workgroup counts them all, which saves a launch.
 MOST_WORKGROUPS = 128  # Beyond, every workgroup reads the counts of all the others.
@@ -66,8 +67,8 @@ def place_pairs(
     rank: tl.tensor,
     last: tl.tensor,
     block_m: tl.tensor,
-) -> None:
-    """A tile's first pair names its expert, and an expert's `last` pair marks the spare rows after it."""
+) -> tl.tensor:
+    """The pairs' places. A tile's first pair names its expert, and an expert's `last` marks the spare rows after it."""
     tile, row = first_tile + rank // block_m, rank % block_m
     place = tile_rows + tile * block_m + row
     tl.store(place, pairs, experts >= 0)
@@ -76,6 +77,7 @@ def place_pairs(
     for start in range(0, block_m, 16):
         step = start + tl.arange(0, 16)[None, :]
         tl.store(place[:, None] + 1 + step, -1, step < spare[:, None])
+    return tl.where(experts >= 0, tile * block_m + row, -1)
 
 
 @triton.jit(do_not_specialize=["m", "tiles", "block_m"])
@@ -84,6 +86,7 @@ def sort_few_pairs(
     tile_count: tl.tensor,
     tile_experts: tl.tensor,
     tile_rows: tl.tensor,
+    pair_places: tl.tensor,
     m: tl.tensor,
     tiles: tl.tensor,
     block_m: tl.tensor,
@@ -99,7 +102,9 @@ def sort_few_pairs(
     rank = count_others(same & (pairs[:, None] < pairs[None, :]))
     opens_tile = (experts >= 0) & (rank % block_m == 0)
     first_tile = count_others(tl.where(opens_tile, experts, EXPERTS)[:, None] < experts[None, :])
-    place_pairs(tile_experts, tile_rows, pairs, experts, first_tile, rank, rank + 1 == count_others(same), block_m)
+    last = rank + 1 == count_others(same)
+    places = place_pairs(tile_experts, tile_rows, pairs, experts, first_tile, rank, last, block_m)
+    tl.store(pair_places + pairs, places, pairs < m)
     used = tl.sum(opens_tile.to(tl.int32))
     tl.store(tile_count, used)
     tl.store(tile_experts + pairs, -1, (pairs >= used) & (pairs < tiles))
@@ -141,6 +146,7 @@ def sort_pairs(
     tile_count: tl.tensor,
     tile_experts: tl.tensor,
     tile_rows: tl.tensor,
+    pair_places: tl.tensor,
     counts: tl.tensor,
     m: tl.tensor,
     tiles: tl.tensor,
@@ -173,7 +179,9 @@ def sort_pairs(
         rank = count_others(keys[None, :] - 1 - keys[:, None] < CHUNK)
         rank += tl.gather(before, bins, 0)
         last = rank + 1 == tl.gather(total, bins, 0)
-        place_pairs(tile_experts, tile_rows, pairs, experts, tl.gather(first_tiles, bins, 0), rank, last, block_m)
+        first_tile = tl.gather(first_tiles, bins, 0)
+        places = place_pairs(tile_experts, tile_rows, pairs, experts, first_tile, rank, last, block_m)
+        tl.store(pair_places + pairs, places, pairs < end)
         tl.store(tile_experts + pairs, -1, (pairs >= used) & (pairs < tiles))  # There are no more tiles than pairs.
         if counts is not None and start + CHUNK < end:
             before += count_experts(experts, BINS)
@@ -199,7 +207,8 @@ def sort_schedule(problem: Problem, prefixes: Mapping[int, str]) -> Schedule:
     for block_m, prefix in prefixes.items():
         tiles, names = most_tiles(m, experts, block_m), tuple([prefix + name for name in TILE_TENSORS])
         scratch += [
-            Scratch(name, (size,), torch.int32) for name, size in zip(names, (1, tiles, tiles * block_m), strict=True)
+            Scratch(name, (size,), torch.int32)
+            for name, size in zip(names, (1, tiles, tiles * block_m, m), strict=True)
         ]
         sizes = {"tiles": tiles, "block_m": block_m}
         spans = {"span": span, "BINS": bins, "CHUNK": CHUNK, "num_warps": warps}

@@ -1,6 +1,6 @@
 """Turns A into what wgmma reads. A warp takes PROMOTION_K elements of a row, and a thread 16 of them, in pairs.
 
-| Bits | Elements | Under one factor for PROMOTION_K elements of a row |
+| Bits | Elements | Under one factor for each span of a row between promotions |
 | 4    | E5M2     | the MXFP4 values, exactly. The factor is NaN if their scales span more than E5M2 holds. |
 | 8    | E4M3     | rounded, with the least factor that does not saturate |
 | 16   | as given | |
@@ -13,16 +13,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
-from mxfp4_mm.backends.hopper.geometry import PROMOTION_K, a_stage
+from mxfp4_mm.backends.hopper.geometry import PROMOTION_K
 from mxfp4_mm.backends.hopper.ptx import (
     as_bits,
     as_float,
     await_kernel_before,
+    barrier_sync,
     compute,
     divide,
+    from_lane,
     from_lane_xor,
     let_next_kernel_start,
     load_global,
+    load_shared,
     permute_bytes,
     prefetch_line,
     reduce_warp,
@@ -37,8 +40,10 @@ from mxfp4_mm.backends.hopper.values import (
     halves_on_grid,
     pair_amax,
     pair_product,
+    paired_as_spread,
     round_to_odd,
     scale_exponent,
+    widen_pair,
 )
 
 NAN_BITS = gl.constexpr(0x7FC00000)
@@ -48,12 +53,18 @@ LEAST_SHIFT, GREATEST_SHIFT = gl.constexpr(-15), gl.constexpr(13)
 # Between these exponent fields, a factor times an FP8 sum neither loses a bit nor overflows in float32.
 LEAST_FACTOR, GREATEST_FACTOR = gl.constexpr(10), gl.constexpr(200)
 QUANTIZE_WARPS = gl.constexpr(16)  # The GEMM may start only after every block has, so they are few.
-# Unused. An SM that is set up for little shared memory takes no block of the GEMM until it is idle.
+# Mostly unused. An SM that is set up for little shared memory takes no block of the GEMM until it is idle.
 QUANTIZE_SHARED_BYTES = gl.constexpr(20 * 1024)
 
 
 @gluon.jit
-def load_pairs(source: tl.tuple, row: tl.tensor, start: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def load_pairs(
+    source: tl.tuple,
+    row: tl.tensor,
+    start: tl.tensor,
+    inside: tl.tensor,
+    COUNT: tl.constexpr,
+) -> tl.tuple:
     """Zeros where not `inside`. A column stride of None stands for contiguous rows that are 16-byte aligned."""
     a, row_stride, column_stride = source
     pairs: tl.tuple = ()
@@ -66,16 +77,6 @@ def load_pairs(source: tl.tuple, row: tl.tensor, start: tl.tensor, inside: tl.te
             low, high = gl.load(a + i * column_stride, inside, 0), gl.load(a + (i + 1) * column_stride, inside, 0)
             pairs += (low.to(gl.int32) | high.to(gl.int32) << 16,)
     return pairs
-
-
-@gluon.jit
-def widen_pair(pair: tl.tensor, IS_HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if IS_HALF:
-        low = pair.to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
-        high = (pair >> 16).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
-    else:
-        low, high = as_float(pair << 16), as_float(pair & -0x10000)
-    return low, high
 
 
 @gluon.jit
@@ -113,17 +114,35 @@ def e5m2_pair(pair: tl.tensor, exponent: tl.tensor, shift: tl.tensor) -> tl.tens
 
 
 @gluon.jit
-def fp8_words(pairs: tl.tuple, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
-    """Four words of four elements, and the bits of the warp's factor."""
+def largest_of_warpgroup(largest: tl.tensor, shared: tl.tensor) -> tl.tensor:
+    warp = special_register("%tid.x") >> 5
+    if special_register("%laneid") == 0:
+        store_words(shared + 4 * warp, (largest,))
+    barrier_sync(0, 32 * QUANTIZE_WARPS)
+    four = load_shared(shared + 4 * (warp & -4), 4)
+    return gl.maximum(gl.maximum(four[0], four[1]), gl.maximum(four[2], four[3]))
+
+
+@gluon.jit
+def fp8_words(
+    pairs: tl.tuple, shared: tl.tensor, BITS: tl.constexpr, IS_HALF: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """Four words of four elements, and the bits of the factor: the warp's or, given shared memory, four warps'."""
     narrow = [as_bf16_pair(pair, IS_HALF) for pair in pairs]
     amax = amax_of(narrow)
     largest = reduce_warp(amax, "max.s32")
+    if shared is not None:
+        largest = largest_of_warpgroup(largest, shared)
     factor = scale_exponent(largest, BITS) - (GREATEST_SHIFT if BITS == 4 else 0)
     fits = (factor >= LEAST_FACTOR) & (factor <= GREATEST_FACTOR)
     if BITS == 4:
-        amax = gl.maximum(amax, from_lane_xor(amax, 1))
+        amax = gl.maximum(amax, from_lane_xor(amax, 4))
         exponent = scale_exponent(amax, 4)
-        fits &= reduce_warp(gl.where(amax == 0, 255, exponent), "min.s32") - factor >= LEAST_SHIFT
+        least = reduce_warp(gl.where(amax == 0, 255, exponent), "min.s32")
+        fits &= least - factor >= LEAST_SHIFT
+        # Factors of 1 are quicker to apply. They are for values that stay clear of E5M2's subnormals.
+        plain = (factor <= 127) & (least - 127 >= LEAST_SHIFT + 2)
+        factor, fits = gl.where(plain, 127, factor), fits | plain
         shift = gl.maximum(exponent - factor, LEAST_SHIFT)
         converted = [e5m2_pair(pair, exponent, shift) for pair in narrow]
     else:
@@ -135,33 +154,51 @@ def fp8_words(pairs: tl.tuple, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> tup
 
 
 @gluon.jit
-def paired_as_decoded(pairs: tl.tuple) -> tl.tuple:
-    """Pair 4w + j of the result holds elements 8w + j and 8w + j + 4, as the bf16 decode leaves the weights."""
-    result: tl.tuple = ()
-    for i in gl.static_range(len(pairs)):
-        low, high = pairs[i // 4 * 4 + i % 4 // 2], pairs[i // 4 * 4 + i % 4 // 2 + 2]
-        result += (permute_bytes(low, high, 0x7632 if i % 2 else 0x5410),)
-    return result
+def lane_start(lane: tl.tensor, stage_k: tl.tensor) -> tl.tensor:
+    """Where a lane's 16 elements start. A quad has the same part of the runs that a quad of the GEMM decodes."""
+    return 16 * gl.where(stage_k == 64, lane, (lane & -8) + (lane & 3) * 2 + (lane >> 2 & 1))
 
 
 @gluon.jit
-def store_pairs(pairs: tl.tuple, tile: tl.tensor, place: tl.tuple, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> None:
-    """Write the elements from `start` on into the stages of A at `tile`, in global or in shared memory."""
-    row, start, stop, block_m, stage_k, stage_pitch = place
+def transpose_in_quad(words: tl.tuple) -> tl.tuple:
+    """Word j of lane q becomes word q of lane j."""
+    for mask in gl.static_range(1, 3):
+        upper = special_register("%laneid") & mask != 0
+        other = [from_lane_xor(gl.where(upper, words[i], words[i + 1]), mask) for i in (0, 2)]
+        words = (
+            gl.where(upper, other[0], words[0]),
+            gl.where(upper, other[1], words[2]),
+            gl.where(upper, words[1], other[0]),
+            gl.where(upper, words[3], other[1]),
+        )
+    return words
+
+
+@gluon.jit
+def prepare_pairs(pairs: tl.tuple, shared: tl.tensor, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> tl.tuple:
+    """The chunks of 16 bytes that this lane stores, and the factor. A chunk has a word of each lane of a quad."""
     if BITS != 16:
-        words, factor = fp8_words(pairs, BITS, IS_HALF)
+        words, factor = fp8_words(pairs, shared, BITS, IS_HALF)
+        chunks = (transpose_in_quad(words),)
     else:
-        words = pairs if IS_HALF else paired_as_decoded(pairs)
-    CHUNKS: tl.constexpr = len(words) // 2  # of 16 bytes in a group. Chunk c has word c of each 8 elements.
-    if start < stop:
-        stage, start = divide(start, stage_k)
-        tile += stage * stage_pitch
-        chunk = (start >> 5) * CHUNKS
-        line = tile + ((chunk >> 3) * block_m * 128 + row * 128 + (start & 16) // 2)
-        for c in gl.static_range(CHUNKS):
-            store_words(line + ((chunk + c ^ row) & 7) * 16, (words[c], words[c + CHUNKS]))
-        if BITS != 16 and start == 0:
-            store_words(tile + block_m * 256 + row * 4, (factor,))
+        words, factor = pairs if IS_HALF else paired_as_spread(pairs), gl.to_tensor(0)
+        chunks = [transpose_in_quad((words[c], words[c + 2], words[c + 4], words[c + 6])) for c in (0, 1)]
+    return chunks, factor
+
+
+@gluon.jit
+def store_prepared(prepared: tl.tuple, first: tl.tensor, row: tl.tensor, start: tl.tensor, stages: tl.tuple) -> None:
+    """Write the elements from `start` on. The rows of stage 0 are at `first`, in global or in shared memory."""
+    chunks, factor = prepared
+    row_shift, factor_bytes, stage_pitch = stages  # A stage has 2^row_shift bytes of a row.
+    byte = start * len(chunks)
+    first += (byte >> row_shift) * stage_pitch
+    byte -= byte >> row_shift << row_shift
+    line = ((row & -8) << row_shift) + (byte & -128) * 8 + (row & 7) * 128
+    for c in gl.static_range(len(chunks)):
+        store_words(first + (line + (((byte >> 4) + c ^ row) & 7) * 16), chunks[c])
+    if len(chunks) == 1 and byte == 0:
+        store_words(first + (4 * row - factor_bytes), (factor,))
 
 
 @gluon.jit
@@ -178,44 +215,66 @@ def prefetch_weights(weights: tl.tuple, line: tl.tensor, n: tl.tensor, k: tl.ten
             prefetch_line(scales + scale_offset(row, start >> 5, k) + (line & 1) * 128)
 
 
-@gluon.jit(do_not_specialize=["m", "n", "k", "top_k", "block_m", "splits", "part", "row_stride", "column_stride"])
+@gluon.jit
+def sorted_places(pair_places: tl.tensor, row: tl.tensor, m: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """Lane i gets the row's ith place among the experts' tiles, or -1."""
+    await_kernel_before()
+    lane = special_register("%laneid")
+    return gl.load(pair_places + (row * top_k + lane), (row < m) & (lane < top_k), -1)
+
+
+SIZES = ["m", "n", "k", "top_k", "block_m", "row_shift", "splits", "part", "row_stride", "column_stride"]
+
+
+@gluon.jit(do_not_specialize=SIZES)
 def hopper_quantize(
     a: tl.tensor,
     a_tiles: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
-    tile_count: tl.tensor,
-    tile_rows: tl.tensor,
+    pair_places: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     top_k: tl.tensor,
     block_m: tl.tensor,
+    row_shift: tl.tensor,
     splits: tl.tensor,
     part: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     BITS: tl.constexpr,
-    STAGE_K: tl.constexpr,
+    SHARERS: tl.constexpr,
+    FOLLOWS_SORT: tl.constexpr,
 ) -> None:
-    """Writes every stage of A for every tile of rows. DRAM idles until the GEMM starts, so further blocks prefetch."""
-    let_next_kernel_start()
-    reserve_shared(QUANTIZE_SHARED_BYTES)
-    steps, spans = parts_of(k, STAGE_K), parts_of(k, PROMOTION_K)
-    warp, lane = gl.program_id(0) * QUANTIZE_WARPS + warp_index(), special_register("%laneid")
-    if warp >= m * spans:
-        if tile_rows is None:
-            prefetch_weights((b, scales), (warp - m * spans) * 32 + lane, n, k, (splits, part))
+    """Writes every stage of A for every tile of rows. SHARERS warps, 1 or 4, have one factor.
+
+    For experts, a row goes to each of its `top_k` places. DRAM idles until the GEMM starts, so further blocks prefetch.
+    """
+    if not FOLLOWS_SORT:
+        let_next_kernel_start()
+    shared, lane = reserve_shared(QUANTIZE_SHARED_BYTES), special_register("%laneid")
+    warp, spans = gl.program_id(0) * QUANTIZE_WARPS + warp_index(), parts_of(k, SHARERS * PROMOTION_K) * SHARERS
+    first_spare = m * spans + QUANTIZE_WARPS - 1 & -QUANTIZE_WARPS
+    if warp >= first_spare:
+        prefetch_weights((b, scales), (warp - first_spare) * 32 + lane, n, k, (splits, part))
     else:
         row, span = divide(warp, spans)
-        start, a_row = span * PROMOTION_K + 16 * lane, row
-        if tile_rows is not None:
-            await_kernel_before()
-            pair = gl.load(tile_rows + row, row < gl.load(tile_count) * block_m, -1)
-            a_row = gl.where(pair < 0, -1, divide(pair, top_k)[0])
-        if tile_rows is None or a_row >= 0:
-            pairs = load_pairs((a, row_stride, column_stride), a_row, start, start < k, 8)
-            tile, row = divide(row, block_m)
-            pitch = block_m * (a_stage(1, BITS)[1] if BITS != 16 else 2 * STAGE_K)
-            place = row, start, steps * STAGE_K, block_m, STAGE_K, pitch
-            store_pairs(pairs, a_tiles + tile * steps * pitch, place, BITS, a.dtype.element_ty == gl.float16)
+        stage_shift, factor_bytes = (row_shift - 1, 0) if BITS == 16 else (row_shift, 4 * block_m + 127 & -128)
+        start = span * PROMOTION_K + lane_start(lane, 1 << stage_shift if BITS == 16 else 128)
+        if pair_places is not None and not FOLLOWS_SORT:
+            places = sorted_places(pair_places, row, m, top_k)
+        pairs = load_pairs((a, row_stride, column_stride), row, start, (row < m) & (start < k), 8)
+        prepared = prepare_pairs(pairs, shared if SHARERS > 1 else None, BITS, a.dtype.element_ty == gl.float16)
+        if FOLLOWS_SORT:
+            places = sorted_places(pair_places, row, m, top_k)
+        start = span * PROMOTION_K + 16 * lane
+        steps, pitch = (k - 1 >> stage_shift) + 1, factor_bytes + (block_m << row_shift)
+        for slot in range(1 if pair_places is None else top_k):
+            place = gl.where(row < m, row, -1) if pair_places is None else from_lane(places, slot)
+            if FOLLOWS_SORT:  # No sooner, as the GEMM takes the sort as done, and floods DRAM.
+                let_next_kernel_start()
+            if (place >= 0) & (start >> stage_shift < steps):
+                tile, tile_row = divide(place, block_m)
+                first = a_tiles + (tile * steps * pitch + factor_bytes)
+                store_prepared(prepared, first, tile_row, start, (row_shift, factor_bytes, pitch))

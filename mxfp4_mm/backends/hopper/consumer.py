@@ -1,23 +1,26 @@
 """The wgmma kernel's loop over K. The weights are the MMA's rows, decoded in registers, so a tile may be 8 rows of A.
 
-A warp has 8 rows of the weights and the 8 that lie 16 further on, as those share their words of scales. Sum 4i + 2j + c
-of lane 4r + q belongs to weight row r + 16j and to row 8i + 2q + c of A.
+Sum 4i + 2j + c of lane 4r + q belongs to the warp's weight row r + 16j, and to row 8i + 2q + c of A.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.decode import decode_word, load_sign_picks, row_base, row_factor, row_table, table_entry
-from mxfp4_mm.backends.hopper.geometry import PROMOTION_K, STAGE_BARRIER
-from mxfp4_mm.backends.hopper.producer import full_barrier, next_stage
+from mxfp4_mm.backends.hopper.decode import (
+    decode_constants,
+    row_bases,
+    row_factor,
+    row_table,
+)
+from mxfp4_mm.backends.hopper.fragments import decode_batch, load_codes, load_scales, own_weights, stage_scales
+from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER, Tile, mbarrier
+from mxfp4_mm.backends.hopper.producer import next_stage
+from mxfp4_mm.backends.hopper.promotion import no_totals, promote
 from mxfp4_mm.backends.hopper.ptx import (
-    as_float,
     barrier_arrive,
-    load_matrices,
-    load_shared,
+    fence_async_proxy,
     mbarrier_wait,
-    permute_bytes,
     wgmma,
     wgmma_await,
     wgmma_await_all,
@@ -26,60 +29,46 @@ from mxfp4_mm.backends.hopper.ptx import (
 )
 from mxfp4_mm.backends.hopper.schedule import Work, step_range
 
-
-@gluon.jit
-def load_scales(address: tl.tensor, k_left: tl.tensor, filler: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Word j has groups j and j + 4 of this thread's two rows. Past the end of K, `filler` replaces the padding."""
-    words: tl.tuple = ()
-    for j in gl.static_range(4):
-        word = load_shared(address + 64 * j, 1)[0]
-        if TILE.ragged_k:
-            OWN, HALF_FILLED, FILLED = 0x3210, 0x5410, 0x5454  # selectors of bytes
-            word = permute_bytes(
-                word, filler, gl.where(k_left > 32 * j + 128, OWN, gl.where(k_left > 32 * j, HALF_FILLED, FILLED))
-            )
-        words += (word,)
-    return words
+WIDEST_MMA = gl.constexpr(192)  # ptxas holds one instruction to the registers that a thread is launched with.
 
 
-@gluon.jit
-def load_batch(
-    codes: tl.tensor, scale_words: tl.tuple, tables: tl.tuple, FIRST: tl.constexpr, TILE: tl.constexpr
-) -> tl.tuple:
-    """A word of codes and its table entry, for both rows of each group of a batch."""
-    loaded: tl.tuple = ()
-    for group in gl.static_range(FIRST, FIRST + TILE.batch, 2):
-        words = load_matrices(codes + 256 * group)
-        for i in gl.static_range(4):
-            entry = table_entry(tables[i % 2], scale_words[(group + i // 2) % 4], group // 4 * 2 + i % 2, TILE)
-            loaded += ((words[i], entry),)
-    return loaded
+@gluon.constexpr_function
+def batching(rows: int, tile: Tile) -> tuple[int, int]:
+    """The groups that are decoded and multiplied together, and the batches that may still run during a decode.
 
-
-@gluon.jit
-def decode_batch(loaded: tl.tuple, sign_picks: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Four registers for each wgmma."""
-    fragments: tl.tuple = ()
-    for i in gl.static_range(0, len(loaded), 2):
-        upper = decode_word(loaded[i][0], loaded[i][1], sign_picks, TILE)
-        lower = decode_word(loaded[i + 1][0], loaded[i + 1][1], sign_picks, TILE)
-        for j in gl.static_range(len(upper)):
-            fragments += (upper[j], lower[j])
-    return fragments
+    ptxas reserves the registers of those throughout the kernel, so only the loop for a full tile has any.
+    """
+    groups = tile.stage_k.value // 32
+    if rows < tile.block_m.value:
+        return min(groups, 2 if tile.bits.value == 16 or rows > 128 else 4), 0
+    return 2 if groups == 8 and rows <= 64 else 1, 1
 
 
 @gluon.jit
 def multiply_batch(
-    sums: tl.tuple, fragments: tl.tuple, a: tl.tensor, keep: tl.tensor, FIRST: tl.constexpr, TILE: tl.constexpr
+    sums: tl.tuple, fragments: tl.tuple, a: tl.tensor, keep: tl.tensor, GROUP: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """A wgmma takes 32 bytes of each row of A. Its descriptor counts in units of 16."""
-    COUNT: tl.constexpr = len(fragments) // 4
+    FIRST: tl.constexpr = GROUP * TILE.row_bytes // TILE.stage_k
+    HALF: tl.constexpr = TILE.block_m // 16 * 4
     fragments = wgmma_fence(fragments)
-    for i in gl.static_range(FIRST // TILE.batch * COUNT, (FIRST // TILE.batch + 1) * COUNT):
-        descriptor = ((a & 0x3FFFF) >> 4) + (i // 4 * TILE.block_m * 8 + i % 4 * 2)
-        sums = wgmma(sums, fragments[i % COUNT * 4 : i % COUNT * 4 + 4], descriptor, keep if i == 0 else 1, TILE.types)
+    for i in gl.static_range(FIRST, FIRST + len(fragments) // 4):
+        descriptor = ((a & 0x3FFFF) >> 4) + (i // 4 * 64 + i % 4 * 2)
+        four, kept = fragments[4 * (i - FIRST) : 4 * (i - FIRST) + 4], keep if i == 0 else 1
+        if len(sums) > HALF and TILE.block_m > WIDEST_MMA:
+            upper = wgmma(sums[:HALF], four, descriptor, kept, TILE)
+            sums = upper + wgmma(sums[HALF:], four, descriptor + HALF * TILE.row_bytes // 8, kept, TILE)
+        else:
+            sums = wgmma(sums, four, descriptor, kept, TILE)
     wgmma_commit()
     return sums
+
+
+@gluon.jit
+def await_stage(shared: tl.tensor, stage: tl.tensor, phase: tl.tensor, TILE: tl.constexpr) -> None:
+    mbarrier_wait(mbarrier(shared, stage, TILE), phase)
+    if TILE.gathers:
+        fence_async_proxy()
 
 
 @gluon.jit
@@ -92,65 +81,93 @@ def release(stage: tl.tensor, step: tl.tensor, stop: tl.tensor, TILE: tl.constex
 
 
 @gluon.jit
-def promote(totals: tl.tuple, sums: tl.tuple, factors: tl.tensor) -> tl.tuple:
-    """totals + sums x the factor of each row of A."""
-    result: tl.tuple = ()
-    for i in gl.static_range(0, len(sums), 4):
-        pair = load_shared(factors + 8 * i, 2)
-        for j in gl.static_range(4):
-            result += (gl.fma(sums[i + j], as_float(pair[j % 2]), totals[i + j]),)
-    return result
-
-
-@gluon.jit
-def multiply_tile(
-    shared: tl.tensor, position: tl.tuple, work: Work, warp: tl.tensor, lane: tl.tensor, TILE: tl.constexpr
+def multiply_rows(
+    shared: tl.tensor,
+    position: tl.tuple,
+    work: Work,
+    warp: tl.tensor,
+    lane: tl.tensor,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's sums, the factors of this thread's two rows of weights, and the position in the pipeline after it."""
+    """A tile's sums, the factors of this thread's two rows of weights, and the position in the pipeline after it.
+
+    A warp issues in order, so each batch is loaded from shared memory before the one before it is multiplied.
+    """
     stage, phase = position
     origin, stop = step_range(work, TILE)
     first = origin
     if TILE.interleave > 1:
         stage, warp = warp >> 2, warp & 3
         first += stage
-    PANEL: tl.constexpr = 8 * TILE.stage_k
-    panel, row = (warp & -2) + (lane >> 3 & 1), (warp & 1) * 8 + (lane & 7)
-    codes = shared + TILE.codes + panel * PANEL + (lane >> 4) * 256 + row * 16
-    scales = shared + TILE.scales + (warp >> 1) * 256 + (warp & 1) * 32 + (lane & -4)
-    sign_picks = load_sign_picks(shared, TILE)
+    GROUPS: tl.constexpr = TILE.stage_k // 32
+    BATCH: tl.constexpr = batching(ROWS, TILE)[0]
+    PENDING: tl.constexpr = batching(ROWS, TILE)[1]
+    LOAD: tl.constexpr = BATCH if TILE.gathers else min(GROUPS, 4)  # groups at once
+    codes, scales = own_weights(shared, warp, lane, TILE)
+    constants = decode_constants(shared, lane, TILE)
 
     if not TILE.splits or first < stop:
-        mbarrier_wait(full_barrier(shared, stage, TILE), phase)
-    scale_words = load_scales(scales + stage * TILE.stage_bytes, work.k - (first * TILE.stage_k & -256), 0, TILE)
-    bases = row_base(scale_words, 0, TILE), row_base(scale_words, 1, TILE)
+        await_stage(shared, stage, phase, TILE)
+    at = stage * TILE.stage_bytes
+    scale_words = (load_scales(scales + at, lane & 3, work.k, first * TILE.stage_k & -256, 0, 256, TILE),)
+    bases = row_bases(scale_words[0], TILE)
     tables = [row_table(shared, base, TILE) for base in bases]
-    filler = bases[0] | bases[1] << 8
+    filler = bases[0] - 1 | bases[1] - 1 << 8
+    if TILE.ragged_k or TILE.stage_k < 256 or TILE.gathers:
+        scale_words = stage_scales(scales + at, lane, work.k, first, filler, TILE)
+    loaded = load_codes(codes + at, scale_words, tables, 0, LOAD, TILE)
 
-    sums = (gl.to_tensor(0.0),) * (TILE.block_m // 2)
-    totals = sums
+    sums, totals = (gl.to_tensor(0.0),) * (ROWS // 2), no_totals(ROWS, TILE)
     # The steps from one promotion to the next.
-    RUN: tl.constexpr = 2**20 if TILE.bits == 16 else max(PROMOTION_K // TILE.stage_k, TILE.interleave)
-    for start in range(first, stop, RUN):
-        end, previous, released, a = gl.minimum(start + RUN, stop), gl.to_tensor(-1), start, shared
+    RUN: tl.constexpr = TILE.interleave if TILE.interleave > 1 or not TILE.span else TILE.span // TILE.stage_k
+    if not TILE.splits:
+        gl.assume(stop > first)
+    for start in range(first, stop if TILE.span else gl.minimum(stop, first + 1), RUN):
+        end = gl.minimum(start + RUN, stop) if TILE.span else stop
+        previous, released, a = gl.to_tensor(-1), start, shared
         gl.assume(end > start)
         for step in range(start, end, TILE.interleave):
-            mbarrier_wait(full_barrier(shared, stage, TILE), phase)
-            a = shared + TILE.a + (step - origin if TILE.resident else stage) * TILE.a_pitch
-            k_left = work.k - (step * TILE.stage_k & -256)
-            scale_words = load_scales(scales + stage * TILE.stage_bytes, k_left, filler, TILE)
-            if TILE.stage_k == 128:
-                scale_words = [word >> (step & 1) * 16 for word in scale_words]
-            for group in gl.static_range(0, TILE.stage_k // 32, TILE.batch):
-                loaded = load_batch(codes + stage * TILE.stage_bytes, scale_words, tables, group, TILE)
-                wgmma_await(1 if TILE.overlap else 0)  # The registers of the fragments are free again.
-                if group == (TILE.batch if TILE.overlap else 0):
+            a, present = shared + TILE.a + (step - origin if TILE.resident else stage) * TILE.a_pitch, stage
+            for group in gl.static_range(0, GROUPS, BATCH):
+                if group == PENDING * BATCH:
                     release(previous, released, stop, TILE)
-                fragments = decode_batch(loaded, sign_picks, TILE)
+                # ptxas serializes the wgmmas if a branch, as this wait is, cuts off fewer batches than run at once.
+                if group == max(GROUPS - (PENDING + 1) * BATCH, 0):
+                    following = next_stage(stage, phase, TILE.interleave, TILE)
+                    more = step + TILE.interleave < stop  # The last step loads from its own stage again, in vain.
+                    ahead = gl.where(more, following[0], stage)
+                    await_stage(shared, ahead, gl.where(more, following[1], phase), TILE)
+                    stage, phase = following
+                if group + BATCH == GROUPS:
+                    at = ahead * TILE.stage_bytes
+                    scale_words = stage_scales(scales + at, lane, work.k, step + TILE.interleave, filler, TILE)
+                fragments = decode_batch(loaded[group % LOAD * 2 : (group % LOAD + BATCH) * 2], constants, TILE)
+                if (group + BATCH) % LOAD == 0:
+                    loaded = load_codes(codes + at, scale_words, tables, (group + BATCH) % GROUPS, LOAD, TILE)
                 sums = multiply_batch(sums, fragments, a, step - start, group, TILE)
-            previous, released = stage, step
-            stage, phase = next_stage(stage, phase, TILE.interleave, TILE)
-        sums = wgmma_await_all(sums)
-        if TILE.bits != 16:
-            totals = promote(totals, sums, a + 256 * TILE.block_m + (lane & 3) * 8)
+                wgmma_await(PENDING)  # The registers of the fragments before are free again.
+            previous, released = present, step
+        if TILE.span:
+            totals, sums = promote(totals, sums, a - TILE.factor_bytes, lane, TILE)
+        else:
+            sums = wgmma_await_all(sums)
         release(previous, released, stop, TILE)
-    return sums if TILE.bits == 16 else totals, [row_factor(base, TILE) for base in bases], (stage, phase)
+    if TILE.span and len(totals) == len(sums):
+        sums = totals
+    spare = (gl.to_tensor(0.0),) * ((TILE.block_m - ROWS) // 2)
+    return sums + spare, [row_factor(base, TILE) for base in bases], (stage, phase)
+
+
+@gluon.jit
+def multiply_tile(
+    shared: tl.tensor, position: tl.tuple, work: Work, place: tl.tuple, ROWS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """An expert's last tile is part empty. wgmma's size is compiled in, so there is a loop for each of several."""
+    rows, warp, lane = place
+    FEWER: tl.constexpr = (ROWS - 1) // 32 * 32 if ROWS > 32 else 16
+    if work.tile_count is not None and ROWS > 16 and not TILE.splits and rows <= FEWER:
+        result = multiply_tile(shared, position, work, place, FEWER, TILE)
+    else:
+        result = multiply_rows(shared, position, work, warp, lane, ROWS, TILE)
+    return result

@@ -10,9 +10,19 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.activations import GREATEST_SHIFT, LEAST_SHIFT
 from mxfp4_mm.backends.hopper.geometry import TABLE_ENTRIES
-from mxfp4_mm.backends.hopper.ptx import as_float, byte_dot, compute, load_shared, permute_bytes, store_words
+from mxfp4_mm.backends.hopper.ptx import (
+    as_float,
+    byte_dot,
+    compute,
+    from_lane_xor,
+    load_shared,
+    permute_bytes,
+    store_words,
+)
 from mxfp4_mm.backends.hopper.values import BOTH_EXPONENTS, pair_product, spread_nibbles
 
+# 32 times each magnitude. As the low byte of a bf16, that reads as 2^-128 of the magnitude.
+SMALL_MAGNITUDES, LARGE_MAGNITUDES = gl.constexpr(0x30201000), gl.constexpr(0xC0806040 - 2**32)
 USUAL_SCALE = gl.constexpr(121)  # of a model's weights, which are about 0.02
 
 
@@ -30,8 +40,9 @@ def e5m2_bytes(unit: tl.tensor, V0: tl.constexpr, V1: tl.constexpr, V2: tl.const
 @gluon.jit
 def write_table_entry(shared: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -> None:
     shift = index - TABLE_ENTRIES // 2
-    if TILE.types == "bf16.bf16":  # The spread nibbles read as 2^-126 of their values.
-        multiplier = gl.where((shift >= -132) & (shift <= 1), (253 + shift) * BOTH_EXPONENTS, 0x7FFF7FFF)
+    if TILE.types == "bf16.bf16":
+        exponent = shift + (255 if TILE.gathers else 253)
+        multiplier = gl.where((shift >= -132) & (exponent < 255), exponent * BOTH_EXPONENTS, 0x7FFF7FFF)
         store_words(shared + TILE.table + 4 * index, (multiplier,))
     else:
         unit, fits = as_float(shift + 127 << 23), (shift >= LEAST_SHIFT) & (shift <= GREATEST_SHIFT)
@@ -42,14 +53,20 @@ def write_table_entry(shared: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -
 
 
 @gluon.jit
-def row_base(scale_words: tl.tuple, ROW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """The base of this thread's row 0 or 1, from the scales of a first stage. It leaves byte 255 out of reach."""
-    largest = gl.to_tensor(0)
-    for j in gl.static_range(4):
-        largest = compute("max.u16x2 $0, $1, $2;", (largest, scale_words[j] >> 8 * ROW & 0x00FF00FF))
-    largest = gl.maximum(largest >> 16, largest & 0xFF)
+def row_bases(scale_word: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Of this thread's two rows, from its quad's scales of a first 256 of K."""
+    LARGER: tl.constexpr = "max.u16x2 $0, $1, $2;"
+    both = compute(LARGER, (permute_bytes(scale_word, 0, 0x4140), permute_bytes(scale_word, 0, 0x4342)))
+    for mask in gl.static_range(1, 3):
+        both = compute(LARGER, (both, from_lane_xor(both, mask)))
+    return row_base(both & 0xFF, TILE), row_base(both >> 16, TILE)
+
+
+@gluon.jit
+def row_base(largest: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """It leaves byte 255 out of reach."""
     if TILE.types == "bf16.bf16":
-        base = gl.minimum(gl.maximum(largest + 4, 132), 253)
+        base = gl.minimum(gl.maximum(largest + 6, 132), 254 if TILE.gathers else 253)
     else:
         base = gl.where(largest == 0, USUAL_SCALE, gl.minimum(largest + 1, 254 - GREATEST_SHIFT))  # 14 either way
     return base
@@ -57,8 +74,8 @@ def row_base(scale_words: tl.tuple, ROW: tl.constexpr, TILE: tl.constexpr) -> tl
 
 @gluon.jit
 def row_factor(base: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """What a row's sums are to be multiplied by. The E5M2 decode negates."""
-    return as_float(base << 23) * (1.0 if TILE.types == "bf16.bf16" else -1.0)
+    """What a row's sums are to be multiplied by. `decode_four` negates."""
+    return as_float(base << 23) * (1.0 if TILE.types == "bf16.bf16" and not TILE.gathers else -1.0)
 
 
 @gluon.jit
@@ -74,26 +91,40 @@ def table_entry(table: tl.tensor, scale_word: tl.tensor, BYTE: tl.constexpr, TIL
 
 
 @gluon.jit
-def load_sign_picks(shared: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Four bytes of 0x40, cut from the table's last NaN. ptxas would make a constant anew for every use."""
-    return load_shared(shared + TILE.table + 8 * (TABLE_ENTRIES - 1), 1)[0] & 0x40404040
+def decode_constants(shared: tl.tensor, lane: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Cut from the table's first NaNs, a word a lane. ptxas would copy a constant or uniform value for every use."""
+    nan = load_shared(shared + TILE.table + 8 * lane + 4, 1)[0]
+    return nan & 0x40404040, nan & SMALL_MAGNITUDES, 0x40 + 0x11 * (lane & 3)
 
 
 @gluon.jit
-def decode_word(codes: tl.tensor, entry: tl.tuple, sign_picks: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Eight codes as two registers of E5M2, or four of bf16 or fp16."""
+def decode_four(nibbles: tl.tensor, entry: tl.tuple, constants: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """The four low codes of a word, as one register of E5M2 or two of bf16 or fp16."""
+    sign_picks, small_magnitudes, _ = constants
+    # A negative code picks the sign of 0x40, which is 0. The multiply-add spares the busier integer pipe.
+    signs = permute_bytes(sign_picks, sign_picks, nibbles)
     if TILE.types == "bf16.bf16":
-        values: tl.tuple = [pair_product(pair, entry[0]) for pair in spread_nibbles(codes)]
+        low, high = permute_bytes(small_magnitudes, LARGE_MAGNITUDES, nibbles & 0x7777), signs * 2
+        values = [pair_product(permute_bytes(low, high, pair), entry[0]) for pair in (0x5140, 0x7362)]
     else:
-        values = ()
-        for half in gl.static_range(2):
-            nibbles = codes >> 16 * half
-            magnitudes = permute_bytes(entry[0], entry[1], nibbles & 0x7777)
-            # A negative code picks the sign of 0x40, which is 0. The multiply-add spares the busier integer pipe.
-            signs = permute_bytes(sign_picks, sign_picks, nibbles)
-            four = compute("mad.lo.u32 $0, $1, 2, $2;", (signs, magnitudes))
-            if TILE.types == "f16.f16":  # E5M2 is the high byte of an fp16.
-                values += (permute_bytes(four, 0, 0x1404), permute_bytes(four, 0, 0x3424))
-            else:
-                values += (four,)
+        four = compute("mad.lo.u32 $0, $1, 2, $2;", (signs, permute_bytes(entry[0], entry[1], nibbles & 0x7777)))
+        # E5M2 is the high byte of an fp16.
+        values = (permute_bytes(four, 0, 0x1404), permute_bytes(four, 0, 0x3424)) if TILE.bits == 16 else (four,)
+    return values
+
+
+@gluon.jit
+def decode_group(codes: tl.tuple, entry: tl.tuple, constants: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """A lane's eight codes of a group. Where A was reordered to match, they are one word.
+
+    Where A is read as it lies, lane q of a quad needs byte q of each of the group's four words.
+    """
+    if TILE.types == "bf16.bf16" and not TILE.gathers:  # The spread nibbles read as 2^-126 of their values.
+        values = [pair_product(pair, entry[0]) for pair in spread_nibbles(codes[0])]
+    else:
+        if TILE.gathers:
+            halves = permute_bytes(codes[0], codes[1], constants[2]), permute_bytes(codes[2], codes[3], constants[2])
+        else:
+            halves = codes[0], codes[0] >> 16
+        values = decode_four(halves[0], entry, constants, TILE) + decode_four(halves[1], entry, constants, TILE)
     return values

@@ -11,8 +11,6 @@ from mxfp4_mm.backends.hopper.activations import (
     as_bf16_pair,
     e4m3_pair,
     load_pairs,
-    paired_as_decoded,
-    widen_pair,
 )
 from mxfp4_mm.backends.hopper.ptx import as_bits, as_float, compute, divide, load_global, mma_bf16, permute_bytes
 from mxfp4_mm.backends.hopper.schedule import Work, step_range
@@ -20,10 +18,12 @@ from mxfp4_mm.backends.hopper.values import (
     halves_on_grid,
     pair_of_scale,
     pair_product,
+    paired_as_spread,
     scale_any_pairs,
     scale_exponent,
     spread_nibbles,
     weight_scale,
+    widen_pair,
 )
 
 
@@ -60,7 +60,7 @@ def bf16_terms(pairs: tl.tuple, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> tl
         terms = ([bf16_part(pair, False) for pair in pairs], [bf16_part(pair, True) for pair in pairs])
     else:
         terms = (pairs,)
-    return [paired_as_decoded(term) for term in terms]
+    return [paired_as_spread(term) for term in terms]
 
 
 @gluon.jit

@@ -1,9 +1,9 @@
 """The wgmma kernel's tile, and its map of shared memory.
 
-    pipeline stages | all of this block's A, if it quantizes that itself | staged sums | decode table | mbarriers
+    pipeline stages | all of this block's A, if it quantizes that itself | staged results | decode table | mbarriers
 
-A stage holds A (unless the block has all of it), then the codes, then their scales. A stage of A is what wgmma reads,
-128 bytes of K at a time for every row in the 128-byte swizzle, and then for FP8 a float32 factor a row.
+A stage holds the codes, their scales and then, unless the block has all of it, A. A stage of A is a float32 factor a
+row, for FP8, and then what wgmma reads: for each 8 rows, 128 bytes of K at a time in the 128-byte swizzle.
 """
 
 from dataclasses import dataclass
@@ -17,9 +17,13 @@ SHARED_BYTES = 227 * 1024
 # and one for each stage.
 CONSUMERS_BARRIER, PRODUCER_BARRIER, WARPGROUP_BARRIER, STAGE_BARRIER = map(gl.constexpr, (1, 2, 3, 6))
 MOST_STAGES = 10
-# FP8 sums keep about 14 bits, so they move into float32 after this much of K. One factor of A covers the same span.
+# Each stage has an mbarrier that says it is full. One more follows, for the consumers that quantize A.
+QUANTIZED = gl.constexpr(MOST_STAGES)
+MBARRIERS = MOST_STAGES + 1
+# FP8 sums are promoted after each span of K, which one factor of A covers. A span is this long, or four times as long.
 PROMOTION_K = gl.constexpr(512)
-STAGED_PITCH = gl.constexpr(4 * 68)  # bytes of a warpgroup's 64 sums of a row, padded against bank conflicts
+# Bytes of a warpgroup's 64 columns of a row, padded against bank conflicts: as float32 sums, and as results.
+SUMS_PITCH, RESULTS_PITCH = gl.constexpr(256 + 16), gl.constexpr(128 + 16)
 TABLE_ENTRIES = gl.constexpr(512)
 
 
@@ -27,11 +31,15 @@ TABLE_ENTRIES = gl.constexpr(512)
 class Tile:
     """Each field is a constexpr. Sizes and offsets are in bytes."""
 
+    is_half: tl.constexpr  # A and the result are float16.
     gate: tl.constexpr  # its limit, alpha and offset, or None
-    ragged_n: tl.constexpr  # N is no multiple of 4.
+    run: tl.constexpr  # N is a multiple of this many results: 8, 4 or 1.
     ragged_k: tl.constexpr  # K is no multiple of 256.
     bits: tl.constexpr  # of the activations
     types: tl.constexpr  # of wgmma's operands: the weights', then the activations'
+    span: tl.constexpr  # of K, from one promotion to the next, or 0 for none
+    packs: tl.constexpr  # Promoted sums are kept as pairs of bf16, as there are no registers for float32.
+    gathers: tl.constexpr  # The producer copies A row by row. Otherwise A comes as whole stages.
     block_m: tl.constexpr
     block_n: tl.constexpr  # 64 for each warpgroup that works on a stage
     interleave: tl.constexpr  # This many warpgroups have the same columns, and take the stages in turn.
@@ -41,15 +49,14 @@ class Tile:
     resident: tl.constexpr  # stages of A that the block quantizes itself, or 0
     stage_k: tl.constexpr
     stages: tl.constexpr
-    batch: tl.constexpr  # groups that are decoded and multiplied together
-    overlap: tl.constexpr  # A batch is decoded while the one before is multiplied.
-    a_bytes: tl.constexpr  # of a stage of A
+    row_bytes: tl.constexpr  # of a stage of A
+    row_shift: tl.constexpr  # its logarithm
+    factor_bytes: tl.constexpr
+    a: tl.constexpr  # where the rows of the first stage of A start
     a_pitch: tl.constexpr  # from one stage of A to the next
-    a: tl.constexpr
-    codes: tl.constexpr  # within a stage
     scales: tl.constexpr  # within a stage
     stage_bytes: tl.constexpr
-    staged_rows: tl.constexpr  # of the result, that pass through shared memory at once
+    staged_rows: tl.constexpr  # that pass through shared memory at once
     staged: tl.constexpr
     table: tl.constexpr
     mbarriers: tl.constexpr
@@ -61,27 +68,23 @@ class Tile:
 
 
 @gluon.constexpr_function
-def a_stage(block_m: int, bits: int) -> tuple[int, int]:
-    """How much of K a stage spans, and the bytes of its A."""
-    if bits != 16:
-        return 256, block_m * 260
-    return (256, block_m * 512) if block_m <= 64 else (128, block_m * 256)
-
-
-@gluon.constexpr_function
 def tile_geometry(
     is_half: bool,
     limit: float | None,
     alpha: float | None,
     offset: float | None,
-    ragged_n: bool,
+    run: int,
     ragged_k: bool,
     bits: int,
+    span: int,
+    packs: bool,
+    gathers: bool,
     block_m: int,
     block_n: int,
     interleave: int,
     split_k: int,
     resident: int,
+    stage_k: int,
     most_stages: int,
 ) -> Tile:
     def round_up(size: int, unit: int) -> int:
@@ -89,26 +92,29 @@ def tile_geometry(
 
     types = {4: "e5m2.e5m2", 8: "e5m2.e4m3", 16: "f16.f16" if is_half else "bf16.bf16"}[bits]
     gate = None if limit is None else (limit, alpha, offset)
-    stage_k, a_bytes = a_stage(block_m, bits)
     consumers, splits = 2 * block_n * interleave, split_k * interleave > 1
-    # Each batch costs a warp a fixed wait, which only tall tiles hide. Those have few registers to spare.
-    batch, overlap = (4, False) if block_m <= 64 else (2, consumers < 384)
-    resident_bytes = resident * round_up(a_bytes, 1024)
-    codes = 0 if resident else round_up(a_bytes, 128)
-    scales = codes + block_n * stage_k // 2
-    stage_bytes = round_up(scales + block_n * 8, 1024)
-    room = SHARED_BYTES - resident_bytes - 8 * (TABLE_ENTRIES.value + MOST_STAGES)
-    row_bytes = consumers // 128 * STAGED_PITCH.value
-    stages = min(most_stages, (room - (0 if splits else min(block_m, 32) * row_bytes)) // stage_bytes)
+    row_bytes, factor_bytes = (2 * stage_k, 0) if bits == 16 else (stage_k, round_up(4 * block_m, 128))
+    scales = block_n * stage_k // 2
+    head = round_up(scales + block_n * 8 + (0 if resident else factor_bytes), 1024)
+    stage_bytes = head if resident else head + block_m * row_bytes
+    a_pitch = round_up(factor_bytes, 1024) + block_m * row_bytes if resident else stage_bytes
+    room = SHARED_BYTES - resident * a_pitch - 8 * (TABLE_ENTRIES.value + MBARRIERS)
+    staged_row = consumers // 128 * (SUMS_PITCH if splits else RESULTS_PITCH).value
+    stages = min(most_stages, (room - (0 if splits else min(block_m, 32) * staged_row)) // stage_bytes)
     stages -= stages % interleave
-    used = stages * stage_bytes + resident_bytes
+    used = stages * stage_bytes + resident * a_pitch
     if splits:  # The sums of the block's one tile take the place of the stages.
-        staged_rows, staged, table = block_m, 0, max(used, block_m * row_bytes)
+        staged_rows, staged, table = block_m, 0, max(used, block_m * staged_row)
     else:
-        passes = -(-block_m // max((room - stages * stage_bytes) // row_bytes // 8 * 8, 8))
-        staged_rows = round_up(-(-block_m // passes), 8)
-        staged, table = used, used + staged_rows * row_bytes
-    a_pitch, a = (round_up(a_bytes, 1024), stages * stage_bytes) if resident else (stage_bytes, 0)
+        spare_rows = (room - stages * stage_bytes) // staged_row
+        staged_rows = min(round_up(block_m, 16), 64 if spare_rows >= 64 else 32)
+        staged, table = used, used + staged_rows * staged_row
+    a = stages * stage_bytes + round_up(factor_bytes, 1024) if resident else head
     mbarriers = table + 8 * TABLE_ENTRIES.value
-    values = locals() | {"size": mbarriers + 8 * MOST_STAGES}
+    values = locals() | {"row_shift": row_bytes.bit_length() - 1, "size": mbarriers + 8 * MBARRIERS}
     return Tile(**{name: gl.constexpr(values[name]) for name in Tile.__annotations__})
+
+
+@gluon.jit
+def mbarrier(shared: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return shared + TILE.mbarriers + 8 * index

@@ -1,39 +1,51 @@
 """The warpgroup that fills the wgmma kernel's pipeline stages.
 
-A stage of A is contiguous, so one bulk copy moves it. The weights come in short runs, which may end with N or K, and go
-by cp.async. A tensor map would cost host time on every call. An mbarrier says that a stage is full, and a hardware
-barrier that it is free again.
+A stage of prepared A is contiguous, so one bulk copy moves it. The weights, and A as it lies, come in short runs that
+may end with M, N or K, and go by cp.async. A tensor map would cost host time on every call. An mbarrier says that a
+stage is full, and a hardware barrier that it is free again.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER
+from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER, mbarrier
 from mxfp4_mm.backends.hopper.ptx import (
     await_copies,
     await_kernel_before,
     barrier_sync,
     bulk_copy,
     copy_async,
+    copy_or_zero_async,
     divide,
     l2_policy,
     mbarrier_arrive_after_copies,
     mbarrier_expect,
+    reduce_warp,
     special_register,
 )
-from mxfp4_mm.backends.hopper.schedule import Work, expert_weights, locate_tile, parts_of, step_range, tile_range
-
-
-@gluon.jit
-def full_barrier(shared: tl.tensor, stage: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return shared + TILE.mbarriers + 8 * stage
+from mxfp4_mm.backends.hopper.schedule import (
+    Work,
+    expert_weights,
+    locate_tile,
+    parts_of,
+    result_row,
+    source_row,
+    step_range,
+    tile_range,
+)
 
 
 @gluon.jit
 def next_stage(stage: tl.tensor, phase: tl.tensor, STRIDE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     wraps = stage >= TILE.stages - STRIDE
     return stage + gl.where(wraps, STRIDE - TILE.stages, STRIDE), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def swizzled_row(row: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """Where a row's codes lie among its panel's 16, so that a quad's groups are in different banks."""
+    return row ^ ((group & 1) * 4 + (group & 2))
 
 
 @gluon.jit
@@ -55,61 +67,112 @@ def copy_weights(
     # ptxas miscompiles a hinted cp.async whose address has a uniform part. It cannot take this one apart.
     to = gl.maximum(shared + stage * TILE.stage_bytes + 16 * thread, thread)
     panel, byte = divide(16 * thread, PANEL)
+    if not TILE.gathers:
+        byte = swizzled_row(byte >> 4, byte >> 8) * 16
     row, byte = n0 + 16 * panel, step * PANEL + byte
     rows = gl.where(byte < 8 * work.k, work.n - row, 0)
     b += (row >> 4) * (8 * work.k) + byte
     for i in gl.static_range(0, TILE.block_n // 16, AT_ONCE):
-        copy_async(to + TILE.codes + i * PANEL, b + i * (8 * work.k), 16 * i < rows, policy)
+        copy_async(to + i * PANEL, b + i * (8 * work.k), 16 * i < rows, policy)
     row = n0 + (thread >> 4) * 32
     scales += (row >> 5) * (work.k + 255 & -256) + (step * TILE.stage_k & -256) + (thread & 15) * 16
     copy_async(to + TILE.scales, scales, (thread < TILE.block_n // 2) & (row < work.n), policy)
-    mbarrier_arrive_after_copies(full_barrier(shared, stage, TILE))
 
 
 @gluon.jit
-def copy_a(shared: tl.tensor, stage: tl.tensor, source: tl.tensor, TILE: tl.constexpr) -> None:
+def copy_a(
+    shared: tl.tensor, stage: tl.tensor, a_tiles: tl.tensor, index: tl.tensor, rows: tl.tensor, TILE: tl.constexpr
+) -> None:
     """Every SM reads A. With a cache hint of evict_normal, those reads come at half the rate."""
-    full = full_barrier(shared, stage, TILE)
-    mbarrier_expect(full, 0 if TILE.resident else TILE.a_bytes)
-    if not TILE.resident:
-        bulk_copy(shared + stage * TILE.stage_bytes, source, TILE.a_bytes, full)
+    full, size = mbarrier(shared, stage, TILE), TILE.factor_bytes + rows * TILE.row_bytes
+    source = a_tiles + index * (TILE.factor_bytes + TILE.block_m * TILE.row_bytes)
+    mbarrier_expect(full, size)
+    bulk_copy(shared + stage * TILE.stage_bytes + TILE.a - TILE.factor_bytes, source, size, full)
+
+
+@gluon.jit
+def row_offsets(work: Work, tile_row: tl.tensor, pitch: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Where this thread's rows of A start, or a negative number. Eight threads share a row."""
+    offsets: tl.tuple = ()
+    for first in gl.static_range(0, TILE.block_m, 16):
+        row = source_row(work, tile_row, first + (special_register("%tid.x") >> 3 & 15), TILE)
+        offsets += (gl.where(row < 0, -1, row * pitch),)
+    return offsets
+
+
+@gluon.jit
+def gather_rows(
+    to: tl.tensor, a: tl.tensor, offsets: tl.tuple, k0: tl.tensor, k: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """A stage of 16-bit A, from its rows as they lie."""
+    row, piece = special_register("%tid.x") >> 3 & 15, special_register("%tid.x") & 7
+    line = gl.maximum(to + (row >> 3) * 8 * TILE.row_bytes + (row & 7) * 128 + ((piece ^ row) & 7) * 16, row)
+    start = k0 + piece * 8
+    for i in gl.static_range(len(offsets)):
+        for j in gl.static_range(0, TILE.stage_k, 64):
+            past = start + j >= k if TILE.ragged_k else False
+            copy_or_zero_async(line + 16 * (i * TILE.row_bytes + j), a + start + offsets[i] + j, offsets[i] >= 0, past)
+
+
+@gluon.jit
+def look_up_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tl.tuple:
+    """Where a tile lies and, for experts, in each lane the pair in one of each 8 of its rows."""
+    tile_row, n0, expert = locate_tile(index, work, TILE)
+    row = gl.minimum(8 * special_register("%laneid"), TILE.block_m - 8)
+    return tile_row, n0, expert, gl.to_tensor(0) if work.tile_count is None else result_row(work, tile_row, row, TILE)
 
 
 @gluon.jit
 def produce(
     shared: tl.tensor,
-    a_tiles: tl.tensor,
+    source: tl.tuple,
     weights: tl.tuple,
     work: Work,
     warp: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """The weights of the first stages are requested while the launch before still quantizes A."""
-    if work.tile_count is not None:
-        await_kernel_before()
+    """The weights of the first stages are requested while the launch before still writes A."""
+    a, row_stride = source
+    COPIES: tl.constexpr = not TILE.gathers and not TILE.resident
     start, tiles, clusters = tile_range(work, TILE)
     first, stop = step_range(work, TILE)
     # Weights that are read once should replace each other in L2, not lines that need writing back.
     once = work.m <= 2 * TILE.block_m if work.tile_count is None else TILE.block_m <= 64
     policy = gl.where(once, l2_policy("evict_first"), l2_policy("evict_normal"))
-    early = gl.to_tensor(0)
-    if not TILE.resident and work.tile_count is None:
-        early = gl.minimum(max(2, TILE.interleave), stop - first)
-        first_column = locate_tile(start, work, TILE)[1]
+    early, upcoming = gl.to_tensor(0), look_up_tile(start, work, TILE)
+    if COPIES or (TILE.gathers and work.tile_count is not None):
+        # For experts, that launch may itself be waiting for the first GEMM.
+        EARLY: tl.constexpr = max(512 // TILE.stage_k, TILE.interleave) if work.tile_count is None else TILE.stages
+        early = gl.where(start < tiles, gl.minimum(min(EARLY, TILE.stages), stop - first), 0)
+        own = expert_weights(weights, upcoming[2], work)
         for i in range(early):
-            copy_weights(shared, i, weights, (first_column, first + i), policy, work, TILE)
+            copy_weights(shared, i, own, (upcoming[1], first + i), policy, work, TILE)
+            if COPIES:
+                mbarrier_arrive_after_copies(mbarrier(shared, i, TILE))
         await_kernel_before()
     stage, filled = gl.to_tensor(0), gl.to_tensor(0)
     for index in range(start, tiles, clusters):
-        tile_row, n0, expert = locate_tile(index, work, TILE)
+        if work.tile_count is None:
+            tile_row, n0, expert = locate_tile(index, work, TILE)
+            rows = gl.minimum(work.m - tile_row * TILE.block_m + 7 & -8, TILE.block_m)
+        else:  # A tile ahead, as a load waits behind all the copies. It leaves the lines in L1 for the consumers.
+            tile_row, n0, expert, pairs = upcoming
+            rows = gl.minimum(reduce_warp(gl.where(pairs >= 0, 8, 0), "add.s32"), TILE.block_m)
+        offsets = row_offsets(work, tile_row, row_stride, TILE) if TILE.gathers else ()
+        if work.tile_count is not None:
+            upcoming = look_up_tile(gl.minimum(index + clusters, tiles - 1), work, TILE)
         own = expert_weights(weights, expert, work)
         for step in range(first, stop):
             if filled >= TILE.stages:
                 barrier_sync(STAGE_BARRIER + stage, 2 * TILE.block_n + 128)
-            if warp & 3 == 3:
-                copy_a(shared, stage, a_tiles + (tile_row * parts_of(work.k, TILE.stage_k) + step) * TILE.a_bytes, TILE)
+            if COPIES and warp & 3 == 3:
+                copy_a(shared, stage, a, tile_row * parts_of(work.k, TILE.stage_k) + step, rows, TILE)
             if filled >= early:
                 copy_weights(shared, stage, own, (n0, step), policy, work, TILE)
+            if TILE.gathers:
+                gather_rows(shared + stage * TILE.stage_bytes + TILE.a, a, offsets, step * TILE.stage_k, work.k, TILE)
+            if TILE.gathers or filled >= early:
+                mbarrier_arrive_after_copies(mbarrier(shared, stage, TILE))
             stage = next_stage(stage, 0, 1, TILE)[0]
             filled += 1
     if not TILE.splits:  # With K split, the consumers release only the stages that are filled again.

@@ -78,6 +78,23 @@ def reduce_warp(x: tl.tensor, OPERATION: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
+def opaque(x: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """x, in a form that seems to vary with a loop's counter, which is not negative."""
+    return compute("{.reg .b32 s; shr.u32 s, $2, 31; add.s32 $0, $1, s;}", (x, counter))
+
+
+@gluon.jit
+def from_lane(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [x, lane], gl.int32, False, 1)
+
+
+@gluon.jit
+def in_any_lane(condition: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p;}"
+    return gl.inline_asm_elementwise(code, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1) != 0
+
+
+@gluon.jit
 def keep_loads_above() -> None:
     """ptxas sinks loads to their uses, which chains their latencies. It moves nothing across this no-op."""
     instruction("pmevent 0;")
@@ -149,11 +166,15 @@ def store_global(pointer: tl.tensor, words: tl.tuple, wanted: tl.tensor, TYPE: t
     execute(code + ";}", ",l,r" + ",r" * len(words), (pointer, wanted.to(gl.int32)) + words)  # noqa: RUF005
 
 
+@gluon.constexpr_function
+def matrices_code(count: int) -> str:
+    return f"stmatrix.sync.aligned.m8n8.x{count}.trans.shared.b16 [$1], {vector(2, count)};"
+
+
 @gluon.jit
-def load_matrices(address: tl.tensor) -> tl.tuple:
-    """Lane 8i + r names 16 bytes. Register i of lane 4r + q gets their word q."""
-    code: tl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(code, "=r,=r,=r,=r,r", [address], repeated(gl.int32, 4), False, 1)
+def store_transposed(address: tl.tensor, words: tl.tuple) -> None:
+    """Lane 8i + 2q + c names 16 bytes. Their element r gets half c of register i of lane 4r + q."""
+    execute(matrices_code(len(words)), ",r" + ",r" * len(words), (address,) + words)  # noqa: RUF005
 
 
 @gluon.jit
@@ -193,8 +214,8 @@ def in_block(address: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def fence_for_async_reads() -> None:
-    """Makes this thread's stores to shared memory visible to wgmma and to the copy engine."""
+def fence_async_proxy() -> None:
+    """Orders accesses to shared memory before those of wgmma and the copy engine, as no barrier does."""
     instruction("fence.proxy.async.shared::cta;")
 
 
@@ -204,9 +225,14 @@ def on_one_lane(code: str) -> str:
 
 
 @gluon.jit
-def mbarrier_init(address: tl.tensor, ARRIVALS: tl.constexpr) -> None:
+def mbarrier_init(address: tl.tensor, arrivals: tl.tensor) -> None:
     """A phase ends after these arrivals and the bytes that they expect."""
-    execute("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n", (address, ARRIVALS))
+    execute("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (address, arrivals))
+
+
+@gluon.jit
+def mbarrier_arrive(address: tl.tensor) -> None:
+    execute("mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (address,))
 
 
 @gluon.jit
@@ -242,6 +268,15 @@ def copy_async(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, policy: tl.t
 
 
 @gluon.jit
+def copy_or_zero_async(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, zero: tl.tensor) -> None:
+    """16 bytes, with no cache hint. With `zero` it reads nothing."""
+    code: tl.constexpr = (
+        "{.reg .pred p, q; setp.ne.b32 p, $3, 0; setp.ne.b32 q, $4, 0; @p cp.async.cg.shared.global [$1], [$2], 16, q;}"
+    )
+    execute(code, ",r,l,r,r", (to, source, wanted.to(gl.int32), gl.to_tensor(zero).to(gl.int32)))
+
+
+@gluon.jit
 def await_copies() -> None:
     instruction("cp.async.wait_all;")
 
@@ -264,9 +299,9 @@ def tied(count: int) -> str:
 
 
 @gluon.constexpr_function
-def wgmma_code(sums: int, types: str) -> str:
-    # The high word of the descriptor: the 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
-    high = 1 << 30 | 1024 >> 4
+def wgmma_code(sums: int, types: str, row_bytes: int) -> str:
+    # The high word of the descriptor: the 128-byte swizzle, and the bytes from 8 rows to the next 8.
+    high = 1 << 30 | 8 * row_bytes >> 4
     depth, transposed = (32, "") if "e5m2" in types else (16, ", 0")
     return (
         f"{{.reg .pred p; .reg .b64 d; mov.b64 d, {{${2 * sums + 4}, {high}}}; setp.ne.b32 p, ${2 * sums + 5}, 0;"
@@ -276,11 +311,11 @@ def wgmma_code(sums: int, types: str) -> str:
 
 
 @gluon.jit
-def wgmma(sums: tl.tuple, fragment: tl.tuple, descriptor: tl.tensor, keep: tl.tensor, TYPES: tl.constexpr) -> tl.tuple:
+def wgmma(sums: tl.tuple, fragment: tl.tuple, descriptor: tl.tensor, keep: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """Starts sums = fragment x (the tile at 16 x descriptor in shared memory) + (sums if `keep`)."""
     COUNT: tl.constexpr = len(sums)
     operands = sums + fragment + (descriptor, gl.to_tensor(keep))
-    code: tl.constexpr = wgmma_code(COUNT, TYPES)
+    code: tl.constexpr = wgmma_code(COUNT, TILE.types, TILE.row_bytes)
     return gl.inline_asm_elementwise(code, tied(COUNT) + ",r" * 6, operands, repeated(gl.float32, COUNT), False, 1)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.ptx import compute, repeated
+from mxfp4_mm.backends.hopper.ptx import as_float, compute, permute_bytes, repeated
 
 BOTH_EXPONENTS = gl.constexpr(0x00800080)  # e times this is 2^(e - 127) in both halves of a register.
 
@@ -34,6 +34,22 @@ ROUND_TO_GRID = gl.constexpr(
     f"mov.b32 c, {MINUS_64}; fma.rn.bf16x2 t, u, c, $1;"
     f"mov.b32 c, {PLUS_64}; fma.rn.bf16x2 $0, u, c, t;}}"
 )
+
+
+@gluon.jit
+def widen_pair(pair: tl.tensor, IS_HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if IS_HALF:
+        low = pair.to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
+        high = (pair >> 16).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
+    else:
+        low, high = as_float(pair << 16), as_float(pair & -0x10000)
+    return low, high
+
+
+@gluon.jit
+def narrow_pair(low: tl.tensor, high: tl.tensor, IS_HALF: tl.constexpr) -> tl.tensor:
+    code: tl.constexpr = "cvt.rn." + ("f16x2" if IS_HALF else "bf16x2") + ".f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,f,f", [low, high], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -76,6 +92,16 @@ def halves_on_grid(pairs: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 def spread_nibbles(words: tl.tensor) -> tl.tuple:
     """Pair j holds codes j and j + 4 of a word, at 2^-126 of their values."""
     return gl.inline_asm_elementwise(SPREAD_NIBBLES, "=&r,=&r,=&r,=&r,r", [words], repeated(gl.int32, 4), True, 1)
+
+
+@gluon.jit
+def paired_as_spread(pairs: tl.tuple) -> tl.tuple:
+    """Pair 4w + j of the result holds elements 8w + j and 8w + j + 4, as `spread_nibbles` leaves the weights."""
+    result: tl.tuple = ()
+    for i in gl.static_range(len(pairs)):
+        low, high = pairs[i // 4 * 4 + i % 4 // 2], pairs[i // 4 * 4 + i % 4 // 2 + 2]
+        result += (permute_bytes(low, high, 0x7632 if i % 2 else 0x5410),)
+    return result
 
 
 @gluon.jit

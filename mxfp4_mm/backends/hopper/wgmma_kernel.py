@@ -1,41 +1,48 @@
-"""Hopper's GEMM for all but the smallest calls: one producer warp, and warpgroups that decode weights and run wgmma.
+"""Hopper's GEMM for all but the smallest calls: one warpgroup produces, and others decode weights and run wgmma.
 
 Blocks are persistent, unless they split K: among their warpgroups, or among the blocks of a cluster.
-With few rows a block quantizes its own A while its first weights arrive, and otherwise a launch before does it once.
+With few rows a block quantizes its own A while its first weights arrive. With many, 16-bit A may be read as it lies.
+Otherwise a launch before prepares A once.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.activations import load_pairs, store_pairs
+from mxfp4_mm.backends.hopper.activations import lane_start, load_pairs, prepare_pairs, store_prepared
 from mxfp4_mm.backends.hopper.consumer import multiply_tile
 from mxfp4_mm.backends.hopper.decode import write_table_entry
-from mxfp4_mm.backends.hopper.epilogue import Place, Result, write_split_tile, write_tile
+from mxfp4_mm.backends.hopper.epilogue import write_tile
 from mxfp4_mm.backends.hopper.geometry import (
-    CONSUMERS_BARRIER,
     PRODUCER_BARRIER,
     PROMOTION_K,
-    STAGED_PITCH,
+    QUANTIZED,
     TABLE_ENTRIES,
+    Tile,
+    mbarrier,
     tile_geometry,
 )
-from mxfp4_mm.backends.hopper.producer import full_barrier, produce
+from mxfp4_mm.backends.hopper.producer import produce
 from mxfp4_mm.backends.hopper.ptx import (
     await_kernel_before,
     barrier_arrive,
     barrier_sync,
     divide,
-    fence_for_async_reads,
+    fence_async_proxy,
     instruction,
     keep_loads_above,
     let_next_kernel_start,
+    mbarrier_arrive,
     mbarrier_init,
+    mbarrier_wait,
+    opaque,
+    prefetch_line,
     reserve_shared,
     set_registers_code,
     special_register,
     warp_index,
 )
+from mxfp4_mm.backends.hopper.results import Place, load_addends
 from mxfp4_mm.backends.hopper.schedule import (
     Work,
     locate_tile,
@@ -44,8 +51,24 @@ from mxfp4_mm.backends.hopper.schedule import (
     step_range,
     tile_range,
 )
+from mxfp4_mm.backends.hopper.split_epilogue import write_split_tile
 
-PRODUCER_REGISTERS = gl.constexpr(24)
+
+@gluon.jit
+def set_up_mbarriers(shared: tl.tensor, thread: tl.tensor, TILE: tl.constexpr) -> None:
+    """A stage is full once each of the producer's threads has arrived, and the bulk copy if there is one."""
+    if thread < TILE.stages:
+        mbarrier_init(mbarrier(shared, thread, TILE), 128 if TILE.gathers or TILE.resident else 128 + 1)
+    if TILE.resident and thread == 32:
+        mbarrier_init(mbarrier(shared, QUANTIZED, TILE), TILE.consumers)
+    fence_async_proxy()
+
+
+@gluon.jit
+def sync_consumers(shared: tl.tensor, phase: tl.tensor, TILE: tl.constexpr) -> None:
+    """racecheck loses the producer's wait at a hardware barrier if another one completes meanwhile."""
+    mbarrier_arrive(mbarrier(shared, QUANTIZED, TILE))
+    mbarrier_wait(mbarrier(shared, QUANTIZED, TILE), phase)
 
 
 @gluon.jit
@@ -63,21 +86,25 @@ def quantize_own_rows(
     WIDTH: tl.constexpr = TILE.resident * TILE.stage_k
     SPANS: tl.constexpr = (WIDTH + PROMOTION_K - 1) // PROMOTION_K
     AT_ONCE: tl.constexpr = min((TILE.block_m * SPANS + WARPS - 1) // WARPS, 4)
-    origin = step_range(work, TILE)[0] * TILE.stage_k
+    sync_consumers(shared, 0, TILE)
+    origin, lane = step_range(work, TILE)[0] * TILE.stage_k, special_register("%laneid")
     for first in range(warp, rows * SPANS, AT_ONCE * WARPS):
         loaded: tl.tuple = ()
         for i in gl.static_range(AT_ONCE):
             row, span = divide(first + i * WARPS, SPANS)
-            a_row, start = source_row(work, tile_row, row, TILE), span * PROMOTION_K + 16 * special_register("%laneid")
+            a_row, start = source_row(work, tile_row, row, TILE), span * PROMOTION_K + lane_start(lane, TILE.stage_k)
             inside = (a_row >= 0) & (start < WIDTH) & (origin + start < work.k)
-            loaded += ((load_pairs(source, a_row, origin + start, inside, 8), row, start),)
+            loaded += ((load_pairs(source, a_row, origin + start, inside, 8), row, span * PROMOTION_K + 16 * lane),)
         keep_loads_above()
         for i in gl.static_range(AT_ONCE):
             if first + i * WARPS < rows * SPANS:
-                place = loaded[i][1], loaded[i][2], WIDTH, TILE.block_m, TILE.stage_k, TILE.a_pitch
-                store_pairs(loaded[i][0], shared + TILE.a, place, TILE.bits, source[0].dtype.element_ty == gl.float16)
-    fence_for_async_reads()
-    barrier_sync(CONSUMERS_BARRIER, TILE.consumers)
+                pairs, row, start = loaded[i]
+                prepared = prepare_pairs(pairs, None, TILE.bits, TILE.is_half)
+                if start < WIDTH:
+                    stages = TILE.row_shift, TILE.factor_bytes, TILE.a_pitch
+                    store_prepared(prepared, shared + TILE.a, row, start, stages)
+    fence_async_proxy()
+    sync_consumers(shared, 1, TILE)
 
 
 @gluon.jit
@@ -85,7 +112,8 @@ def consume(
     shared: tl.tensor,
     source: tl.tuple,
     weights: tl.tuple,
-    result: Result,
+    bias: tl.tensor,
+    out: tl.tensor,
     work: Work,
     warp: tl.tensor,
     TILE: tl.constexpr,
@@ -97,26 +125,43 @@ def consume(
         tile_row, n0, expert = locate_tile(index, work, TILE)
         rows = rows_in_tile(work, tile_row, lane, TILE)
         if TILE.resident and tile_row != quantized:
-            if quantized >= 0:
-                barrier_sync(CONSUMERS_BARRIER, TILE.consumers)
             quantize_own_rows(shared, source, work, tile_row, rows, warp, TILE)
             quantized = tile_row
-        sums, factors, position = multiply_tile(shared, position, work, warp, lane, TILE)
-        staged = shared + TILE.staged + (warp >> 2) * (TILE.staged_rows * STAGED_PITCH)
         if TILE.interleave > 1:
-            place = Place(tile_row, rows, n0, expert, warp >> 2, staged, warp, lane)
+            place = Place(tile_row, rows, n0, expert, warp >> 2, warp, lane)
         else:
-            place = Place(tile_row, rows, n0 + (warp >> 2) * 64, expert, gl.to_tensor(0), staged, warp, lane)
+            place = Place(tile_row, rows, n0 + (warp >> 2) * 64, expert, gl.to_tensor(0), warp, lane)
+        addends = load_addends(bias, work, place, TILE)
+        sums, factors, position = multiply_tile(shared, position, work, (rows, warp, lane), TILE.block_m, TILE)
         if TILE.splits:
-            write_split_tile(sums, factors, (source, weights), result, work, place, TILE)
+            write_split_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
         else:
-            write_tile(sums, factors, (source, weights), result, work, place, TILE)
+            # The compilers would work out every address ahead of the loop over tiles, and then spill them.
+            place = Place(tile_row, rows, place.n0, expert, place.turn, warp, opaque(lane, index))
+            write_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
+
+
+@gluon.jit
+def await_sort(tokens: tl.tensor, size: tl.tensor, thread: tl.tensor) -> None:
+    """The launch after the sort lets no other start before that has ended, so later ones read its tiles at once."""
+    element = (special_register("%ctaid.x") * 32 + thread) * 64
+    if (thread < 32) & (element < size):  # Later, the first tokens would queue behind the weights.
+        prefetch_line(tokens + element)
+    await_kernel_before()
 
 
 @gluon.constexpr_function
-def consumer_registers(at_launch: int, warpgroups: int) -> int:
+def producer_registers(tile: Tile) -> int:
+    """It keeps an address for each 16 rows that it gathers. The tallest tiles leave it the fewest allowed."""
+    if tile.gathers.value:
+        return 56 if tile.block_m.value > 64 else 40
+    return 32 if tile.consumers.value == 384 else 24 if tile.span.value and tile.block_m.value > 160 else 40
+
+
+@gluon.constexpr_function
+def consumer_registers(at_launch: int, producer: int, warpgroups: int) -> int:
     """Of four warpgroups, one produces, and one that has no work keeps the fewest registers allowed."""
-    return (4 * at_launch - PRODUCER_REGISTERS.value - 24 * (3 - warpgroups)) // warpgroups // 8 * 8
+    return (4 * at_launch - producer - 24 * (3 - warpgroups)) // warpgroups // 8 * 8
 
 
 @gluon.jit(do_not_specialize=["m", "n", "k", "split_steps", "top_k", "row_stride", "column_stride"])
@@ -140,53 +185,66 @@ def hopper_wgmma_gemm(
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     OFFSET: tl.constexpr,
-    RAGGED_N: tl.constexpr,
+    RUN: tl.constexpr,
     RAGGED_K: tl.constexpr,
     BITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    PACKS: tl.constexpr,
+    GATHERS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     SPLIT_K: tl.constexpr,
     RESIDENT: tl.constexpr,
+    STAGE_K: tl.constexpr,
     STAGES: tl.constexpr,
     REGISTERS: tl.constexpr,
 ) -> None:
     IS_HALF: tl.constexpr = a.dtype.element_ty == gl.float16
     TILE: tl.constexpr = tile_geometry(
-        IS_HALF, LIMIT, ALPHA, OFFSET, RAGGED_N, RAGGED_K, BITS, BLOCK_M, BLOCK_N, INTERLEAVE, SPLIT_K, RESIDENT, STAGES
+        IS_HALF,
+        LIMIT,
+        ALPHA,
+        OFFSET,
+        RUN,
+        RAGGED_K,
+        BITS,
+        SPAN,
+        PACKS,
+        GATHERS,
+        BLOCK_M,
+        BLOCK_N,
+        INTERLEAVE,
+        SPLIT_K,
+        RESIDENT,
+        STAGE_K,
+        STAGES,
     )
     WARPGROUPS: tl.constexpr = TILE.consumers // 128
+    PRODUCER_REGISTERS: tl.constexpr = producer_registers(TILE)
     shared, thread, warp = reserve_shared(TILE.size), special_register("%tid.x"), warp_index()
     if tile_count is not None:
+        if TILE.gate is not None and (GATHERS or RESIDENT):
+            await_sort(a, divide(m, top_k)[0] * k, thread)
         let_next_kernel_start()
     work = Work(m, n, k, split_steps, top_k, tile_count, tile_experts, tile_rows)
     if warp >= 4 * WARPGROUPS:
         if warp < 4 * WARPGROUPS + 4:
-            if thread & 127 < TILE.stages:
-                mbarrier_init(full_barrier(shared, thread & 127, TILE), 128 + 1)
-            fence_for_async_reads()
+            set_up_mbarriers(shared, thread & 127, TILE)
             barrier_sync(PRODUCER_BARRIER, 128)
-            barrier_arrive(0, 128 * WARPGROUPS + 128)
+            barrier_arrive(0, TILE.consumers + 128)
             if WARPGROUPS > 1:
                 instruction(set_registers_code("dec", PRODUCER_REGISTERS))
-            produce(shared, a_tiles, (b, scales), work, warp, TILE)
+            produce(shared, (a_tiles, row_stride), (b, scales), work, warp, TILE)
         elif WARPGROUPS == 2:
             instruction(set_registers_code("dec", 24))
     else:
         for first in gl.static_range(0, TABLE_ENTRIES, 128 * WARPGROUPS):
             if first + 128 * WARPGROUPS <= TABLE_ENTRIES or first + thread < TABLE_ENTRIES:
                 write_table_entry(shared, first + thread, TILE)
-        barrier_sync(0, 128 * WARPGROUPS + 128)
+        barrier_sync(0, TILE.consumers + 128)
         if WARPGROUPS > 1:
-            instruction(set_registers_code("inc", consumer_registers(REGISTERS, WARPGROUPS)))
-        if tile_count is not None:
+            instruction(set_registers_code("inc", consumer_registers(REGISTERS, PRODUCER_REGISTERS, WARPGROUPS)))
+        if tile_count is not None and RESIDENT:
             await_kernel_before()
-        consume(
-            shared,
-            (a, row_stride, column_stride),
-            (b, scales),
-            Result(out, bias),
-            work,
-            warp,
-            TILE,
-        )
+        consume(shared, (a, row_stride, column_stride), (b, scales), bias, out, work, warp, TILE)

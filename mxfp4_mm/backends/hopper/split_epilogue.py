@@ -1,0 +1,112 @@
+"""Writes a tile whose K is split. Warpgroups and blocks read each other's sums, and add them in a fixed order."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mxfp4_mm.backends.hopper.geometry import CONSUMERS_BARRIER, SUMS_PITCH
+from mxfp4_mm.backends.hopper.ptx import (
+    as_bits,
+    as_float,
+    barrier_sync,
+    cluster_sync,
+    in_block,
+    load_shared,
+    load_words,
+    reduce_warp,
+    special_register,
+    store_words,
+)
+from mxfp4_mm.backends.hopper.results import (
+    Place,
+    gated,
+    rows_to_redo,
+    spoiled_rows,
+    store_pairs,
+    sums_again,
+    warp_column,
+)
+from mxfp4_mm.backends.hopper.schedule import Work, result_row
+from mxfp4_mm.backends.hopper.values import narrow_pair
+
+
+@gluon.jit
+def stage_sums(address: tl.tensor, sums: tl.tuple, rows: tl.tensor) -> None:
+    """This thread's four sums of 8 rows. Bits 0 and 1 of `rows` say whether its even and its odd row are wanted."""
+    for j in gl.static_range(4):
+        if rows >> j % 2 & 1 != 0:
+            store_words(address + (j % 2 * SUMS_PITCH + j // 2 * 64), (as_bits(sums[j]),))
+
+
+@gluon.jit
+def add_parts(address: tl.tensor, bias: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    """Four neighbours in a row of the result."""
+    parts: tl.tuple = ()
+    for rank in gl.static_range(TILE.split_k):
+        for turn in gl.static_range(TILE.interleave):
+            if TILE.split_k == 1:
+                parts += (load_shared(address + turn * TILE.block_m * SUMS_PITCH, 4),)
+            else:
+                parts += (load_words(in_block(address, rank) + turn * TILE.block_m * SUMS_PITCH, 4, "shared::cluster"),)
+    values: tl.tuple = ()
+    for j in gl.static_range(4):
+        value = as_float(parts[0][j])
+        for part in gl.static_range(1, len(parts)):
+            value += as_float(parts[part][j])
+        values += (value + bias[j].to(gl.float32) if len(bias) else value,)
+    return values
+
+
+@gluon.jit
+def store_totals(
+    out: tl.tensor, staged: tl.tensor, reader: tl.tensor, bias: tl.tuple, work: Work, place: Place, TILE: tl.constexpr
+) -> None:
+    """The warpgroups that have these columns take 8 rows each in turn."""
+    PARTS: tl.constexpr = TILE.split_k * TILE.interleave
+    STRIDE: tl.constexpr = 8 * PARTS
+    AT_ONCE: tl.constexpr = min((TILE.block_m + STRIDE - 1) // STRIDE, max(8 // PARTS, 1))  # reads in flight
+    row, column = (place.warp & 3) * 2 + (place.lane >> 4), (place.lane & 15) * 4
+    for i in range(8 * reader, place.rows, STRIDE * AT_ONCE):
+        ready: tl.tuple = ()
+        for j in gl.static_range(0, STRIDE * AT_ONCE, STRIDE):
+            own = gl.minimum(i + j, place.rows - 1 & -8) + row
+            to = gl.where(i + j < place.rows, result_row(work, place.tile_row, own, TILE), -1)
+            ready += ((to, add_parts(staged + own * SUMS_PITCH + column * 4, bias, TILE)),)
+        for j in gl.static_range(AT_ONCE):
+            to, x = ready[j]
+            if TILE.gate is None:
+                pairs = narrow_pair(x[0], x[1], TILE.is_half), narrow_pair(x[2], x[3], TILE.is_half)
+            else:
+                pairs = (narrow_pair(gated(x[0], x[1], TILE.gate), gated(x[2], x[3], TILE.gate), TILE.is_half),)
+            store_pairs(out, to, place.n0 + column, pairs, work.n, TILE)
+
+
+@gluon.jit
+def write_split_tile(
+    shared: tl.tensor, terms: tl.tuple, inputs: tl.tuple, out: tl.tensor, work: Work, place: Place, TILE: tl.constexpr
+) -> None:
+    sums, factors, bias = terms
+    spoiled = spoiled_rows(sums, work, place)
+    barrier_sync(CONSUMERS_BARRIER, TILE.consumers)  # The sums take the place of the pipeline's stages.
+    staged = shared + (place.warp >> 2) * (TILE.block_m * SUMS_PITCH)
+    own = staged + (place.lane & 3) * (2 * SUMS_PITCH) + (warp_column(place) + (place.lane >> 2)) * 4
+    for row in gl.static_range(0, TILE.block_m, 8):
+        scaled = [gl.fma(sums[row // 2 + j], factors[j // 2], 0.0) for j in (0, 1, 2, 3)]  # Adding 0 turns -0 into 0.
+        stage_sums(own + row * SUMS_PITCH, scaled, 3)
+    if reduce_warp(spoiled[0] | spoiled[1], "or.b32") != 0:
+        for first in range(0, place.rows, 8):
+            redo = rows_to_redo(spoiled, first, place)
+            if redo != 0:
+                stage_sums(
+                    own + first * SUMS_PITCH, sums_again(inputs, first, work, place, TILE), redo >> (place.lane & 3) * 2
+                )
+    staged -= place.turn * (TILE.block_m * SUMS_PITCH)
+    if TILE.split_k > 1:
+        cluster_sync()
+        store_totals(
+            out, staged, special_register("%cluster_ctarank") + TILE.split_k * place.turn, bias, work, place, TILE
+        )
+        cluster_sync()  # The others may still be reading this block's sums.
+    else:
+        barrier_sync(CONSUMERS_BARRIER, TILE.consumers)
+        store_totals(out, staged, place.turn, bias, work, place, TILE)
