@@ -63,8 +63,8 @@ SM90: dict[Shape, Entry] = {
     (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 3, "split_k": 2},
     (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
     (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
-    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "interleave": 2, "stages": 6},
-    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64},
+    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "stages": 6},
+    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 3},
 }
 # fmt: on
 

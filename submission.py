@@ -130,8 +130,8 @@ SM90: dict[Shape, Entry] = {
     (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 3, "split_k": 2},
     (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
     (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
-    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "interleave": 2, "stages": 6},
-    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64},
+    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "stages": 6},
+    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 3},
 }
 
 PINNED: dict[str, dict[Shape, Entry]] = {"gfx950": GFX950, "sm90": SM90}
@@ -257,13 +257,13 @@ def pinned_entry(problem):
 def planned_rows(problem):
     """The M that a plan is chosen for. A server meets new ones all day, so neighbours share a choice.
 
-    M rounds up to 1, 2, 4, a multiple of 8 up to 128, and from there to one of eight steps in each doubling.
+    M rounds up to 1, 2, 4, a multiple of 8 up to 512, and from there to one of 32 steps in each doubling.
     """
     m = problem.m
     if problem.experts or pinned_entry(problem) is not None:
         return m
     bits = (m - 1).bit_length()
-    step = 1 << (bits if bits <= 3 else max(3, bits - 4))
+    step = 1 << (bits if bits <= 3 else max(3, bits - 6))
     return -(-m // step) * step
 
 

@@ -179,7 +179,7 @@ def prepare_pairs(pairs: tl.tuple, shared: tl.tensor, BITS: tl.constexpr, IS_HAL
     """The chunks of 16 bytes that this lane stores, and the factor. A chunk has a word of each lane of a quad."""
     if BITS != 16:
         words, factor = fp8_words(pairs, shared, BITS, IS_HALF)
-        chunks = (transpose_in_quad(words),)
+        chunks: tl.tuple = (transpose_in_quad(words),)
     else:
         words, factor = pairs if IS_HALF else paired_as_spread(pairs), gl.to_tensor(0)
         chunks = [transpose_in_quad((words[c], words[c + 2], words[c + 4], words[c + 6])) for c in (0, 1)]

@@ -27,7 +27,9 @@ class LoopCosts(NamedTuple):
 class Costs(NamedTuple):
     launch: float  # and the wait for the first stage
     quantize: float  # a launch of its own
-    quantize_mb: float  # that it reads and writes
+    quantize_mb: float  # that it reads
+    written_mb: float  # that it writes, past what L2 keeps
+    l2_mb: float  # written at half that cost
     fused_group: float  # that each consumer thread quantizes
     dram_mb: float
     tile: float  # starting and ending one
@@ -39,22 +41,24 @@ class Costs(NamedTuple):
 
 # Fitted to timings of plans over M, N and K.
 COSTS = Costs(
-    launch=6.83,
-    quantize=0.985,
-    quantize_mb=0.37,
-    fused_group=0.58,
-    dram_mb=0.375,
-    tile=0.803,
-    tile_row=0.00687,
-    split=0.393,
-    split_row=0.00637,
-    cluster=0.774,
+    launch=6.86,
+    quantize=1.04,
+    quantize_mb=0.508,
+    written_mb=0.777,
+    l2_mb=44,
+    fused_group=0.595,
+    dram_mb=0.373,
+    tile=0.784,
+    tile_row=0.007,
+    split=0.357,
+    split_row=0.00663,
+    cluster=0.786,
 )
 LOOP_COSTS = {
-    "fp8": LoopCosts(0.322, 0.000709, 0.0855, 0.153, 0.00175, 0.02, 0.00122, 0.00778),
-    "fp8, long span": LoopCosts(0.0142, 0.00374, 0.0448, 0.143, 0.00166, 0.0445, 0.00188, 0.00899),
-    "16 bits": LoopCosts(0.432, 0.00122, 0.00813, 0.168, 0.00365, 0.00023, 0.0004, 0.0116),
-    "16 bits, gathered": LoopCosts(0.237, 0.000943, 0.241, 0.186, 0.00349, 0.00132, 0.00935, 0.00624),
+    "fp8": LoopCosts(0.32, 0.000691, 0.0858, 0.153, 0.00174, 0.02, 0.00104, 0.00815),
+    "fp8, long span": LoopCosts(0.00558, 0.00389, 0.0454, 0.144, 0.00164, 0.0441, 0.00161, 0.00891),
+    "16 bits": LoopCosts(0.431, 0.00132, 0.00456, 0.171, 0.00367, 0.00016, 0.000274, 0.0118),
+    "16 bits, gathered": LoopCosts(0.208, 0.00092, 0.243, 0.176, 0.00354, 0.00161, 0.00306, 0.0125),
 }
 
 
@@ -93,10 +97,11 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     )
     tile = np.ceil(steps / plan.interleave) * step + c.tile + c.tile_row * rows * plan.block_n / 128
     tile += plan.splits * (c.split + c.split_row * rows) + (plan.split_k > 1) * c.cluster
-    again = 1.5 * plan.splits  # Such a block has one tile, so nothing hides its start.
+    again: Rows | float = 1.5 * plan.splits  # Such a block has one tile, so nothing hides its start.
     if resident:
         head = c.fused_group * np.ceil(rows * steps / (8 * plan.warpgroups)) / 2
         again += (head + 1.0) * ((down > 1) | plan.splits)
     else:
-        head = (c.quantize + c.quantize_mb * m * k * (4 if bits == 16 else 3) / 1e6) * (not plan.fused)
+        read, written = 2e-6 * m * k, (2e-6 if bits == 16 else 1e-6) * m * k
+        head = (c.quantize + c.quantize_mb * read + c.written_mb * written**2 / (written + c.l2_mb)) * (not plan.fused)
     return c.launch + head + smooth_max(waves * tile + (waves - 1) * again, c.dram_mb * n * k * 17 / 32e6)

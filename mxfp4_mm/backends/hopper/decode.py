@@ -105,7 +105,7 @@ def decode_four(nibbles: tl.tensor, entry: tl.tuple, constants: tl.tuple, TILE: 
     signs = permute_bytes(sign_picks, sign_picks, nibbles)
     if TILE.types == "bf16.bf16":
         low, high = permute_bytes(small_magnitudes, LARGE_MAGNITUDES, nibbles & 0x7777), signs * 2
-        values = [pair_product(permute_bytes(low, high, pair), entry[0]) for pair in (0x5140, 0x7362)]
+        values: tl.tuple = [pair_product(permute_bytes(low, high, pair), entry[0]) for pair in (0x5140, 0x7362)]
     else:
         four = compute("mad.lo.u32 $0, $1, 2, $2;", (signs, permute_bytes(entry[0], entry[1], nibbles & 0x7777)))
         # E5M2 is the high byte of an fp16.

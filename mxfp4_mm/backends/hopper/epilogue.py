@@ -35,9 +35,13 @@ def finish(sums: tl.tuple, scaling: tl.tuple, place: Place, TILE: tl.constexpr) 
     factors, addends = scaling
     values = [gl.fma(sums[j], factors[j // 2], addends[j // 2]) for j in (0, 1, 2, 3)]
     if TILE.gate is None:
-        words = narrow_pair(values[0], values[1], TILE.is_half), narrow_pair(values[2], values[3], TILE.is_half)
+        words: tl.tuple = (
+            narrow_pair(values[0], values[1], TILE.is_half),
+            narrow_pair(values[2], values[3], TILE.is_half),
+        )
     else:  # Lanes 4 apart have g and u. The first of them gates the near pair of columns, and the second the far one.
-        far, results = place.lane & 4 != 0, ()
+        far = place.lane & 4 != 0
+        results: tl.tuple = ()
         for c in gl.static_range(2):
             other = as_float(from_lane_xor(as_bits(gl.where(far, values[c], values[2 + c])), 4))
             results += (gated(gl.where(far, other, values[c]), gl.where(far, values[2 + c], other), TILE.gate),)

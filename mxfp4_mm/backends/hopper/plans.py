@@ -75,7 +75,8 @@ def plans_by_rows(problem: Problem) -> tuple[list[int], list[HopperWgmmaPlan]]:
     plans = fitting_plans(problem)
     times = np.log([estimate(plan, problem, ROW_LIMITS) for plan in plans])
     losses, weights = times - times.min(axis=0), np.gradient(np.log(ROW_LIMITS))
-    weights[np.log2(ROW_LIMITS) % 1 == 0] += 0.5  # Batches and chunks of prompts are often powers of two.
+    # Batches and chunks of prompts are often round numbers.
+    weights += 0.5 * (np.log2(ROW_LIMITS) % 1 == 0) + 0.2 * ((ROW_LIMITS % 128 == 0) & (ROW_LIMITS < 1024))
     chosen: list[int] = []
     loss = np.full(len(ROW_LIMITS), np.inf)
     while len(chosen) < MOST_PLANS[problem.activation_bits] and loss.max() > 0.015:

@@ -35,6 +35,8 @@ from mxfp4_mm.backends.hopper.schedule import (
     tile_range,
 )
 
+SHORT_STREAM_KB = gl.constexpr(300_000)
+
 
 @gluon.jit
 def next_stage(stage: tl.tensor, phase: tl.tensor, STRIDE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
@@ -123,6 +125,20 @@ def look_up_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tl.tuple:
 
 
 @gluon.jit
+def evicts_first(work: Work, tiles: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Weights that are read once should replace each other in L2, not lines that need writing back.
+
+    That saves some microseconds once, but costs a few percent of the bandwidth. So long streams of experts do without.
+    """
+    if work.tile_count is None:
+        first = work.m <= 2 * TILE.block_m
+    else:
+        gate_up_kb = tiles.to(gl.int64) * (work.k * TILE.block_n >> (10 if TILE.gate is None else 11))
+        first = (gate_up_kb < SHORT_STREAM_KB) & (TILE.block_m <= 64)
+    return first
+
+
+@gluon.jit
 def produce(
     shared: tl.tensor,
     source: tl.tuple,
@@ -136,9 +152,7 @@ def produce(
     COPIES: tl.constexpr = not TILE.gathers and not TILE.resident
     start, tiles, clusters = tile_range(work, TILE)
     first, stop = step_range(work, TILE)
-    # Weights that are read once should replace each other in L2, not lines that need writing back.
-    once = work.m <= 2 * TILE.block_m if work.tile_count is None else TILE.block_m <= 64
-    policy = gl.where(once, l2_policy("evict_first"), l2_policy("evict_normal"))
+    policy = gl.where(evicts_first(work, tiles, TILE), l2_policy("evict_first"), l2_policy("evict_normal"))
     early, upcoming = gl.to_tensor(0), look_up_tile(start, work, TILE)
     if COPIES or (TILE.gathers and work.tile_count is not None):
         # For experts, that launch may itself be waiting for the first GEMM.

@@ -103,9 +103,9 @@ def store_pairs(
         column, n = column >> 1, n >> 1
     out += row * n + column
     RUN: tl.constexpr = min(TILE.run, 2 * len(pairs))
+    KIND: tl.constexpr = "v4.b32" if RUN == 8 else "v2.b32" if RUN == 4 else "b32"
     for i in gl.static_range(0, 2 * len(pairs), RUN):
         if RUN == 1:
             store_global(out + i, (pairs[i // 2] >> i % 2 * 16,), (row >= 0) & (column + i < n), "b16")
         else:
-            KIND: tl.constexpr = "v4.b32" if RUN == 8 else "v2.b32" if RUN == 4 else "b32"
             store_global(out + i, pairs[i // 2 : (i + RUN) // 2], (row >= 0) & (column + i < n), KIND)

@@ -75,7 +75,7 @@ def store_totals(
         for j in gl.static_range(AT_ONCE):
             to, x = ready[j]
             if TILE.gate is None:
-                pairs = narrow_pair(x[0], x[1], TILE.is_half), narrow_pair(x[2], x[3], TILE.is_half)
+                pairs: tl.tuple = narrow_pair(x[0], x[1], TILE.is_half), narrow_pair(x[2], x[3], TILE.is_half)
             else:
                 pairs = (narrow_pair(gated(x[0], x[1], TILE.gate), gated(x[2], x[3], TILE.gate), TILE.is_half),)
             store_pairs(out, to, place.n0 + column, pairs, work.n, TILE)

@@ -154,7 +154,7 @@ def await_sort(tokens: tl.tensor, size: tl.tensor, thread: tl.tensor) -> None:
 def producer_registers(tile: Tile) -> int:
     """It keeps an address for each 16 rows that it gathers. The tallest tiles leave it the fewest allowed."""
     if tile.gathers.value:
-        return 56 if tile.block_m.value > 64 else 40
+        return 40 if tile.block_m.value <= 64 else 56 if tile.consumers.value == 384 else 72
     return 32 if tile.consumers.value == 384 else 24 if tile.span.value and tile.block_m.value > 160 else 40
 
 

@@ -33,7 +33,9 @@ def expected_tiles(ids, experts, block_m):
         tile_experts += [expert] * (len(rows) // block_m - len(tile_experts))
     unused = most_tiles(len(ids), experts, block_m) - len(tile_experts)
     assert unused >= 0
-    return [[len(tile_experts)], tile_experts + [-1] * unused, rows + [UNWRITTEN] * (unused * block_m)]
+    places = {pair: place for place, pair in enumerate(rows)}
+    pair_places = [places.get(pair, -1) for pair in range(len(ids))]
+    return [[len(tile_experts)], tile_experts + [-1] * unused, rows + [UNWRITTEN] * (unused * block_m), pair_places]
 
 
 def routings(m, experts):

@@ -3,15 +3,17 @@
 import pytest
 import torch
 from cases import assert_right, random_matrix, run_plan
+from float64 import Layer, assert_rows_close
 
 import mxfp4_mm
 import reference
+from mxfp4_mm.backends.common.experts import Gate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
 from mxfp4_mm.cli.machine import require_gpu
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES
-from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.nn.gemm import experts_gemm, gemm
 from mxfp4_mm.runtime.problem import Operands
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +28,15 @@ WGMMA_PLANS = [
     HopperWgmmaPlan(block_m=8, split_k=8, fused=True),
     HopperWgmmaPlan(block_m=8, block_n=64, fused=True),
 ]
+# Those with totals in bfloat16 for 8 bits, and the shorter stages. With 16 bits, the fused ones read A as it lies.
+WIDER_PLANS = [
+    *((plan, bits) for plan in WGMMA_PLANS for bits in (8, 16)),
+    *((HopperWgmmaPlan(block_m=256), bits) for bits in (8, 16)),
+    (HopperWgmmaPlan(block_m=160, block_n=192), 8),
+    (HopperWgmmaPlan(block_m=256, fused=True), 16),
+    (HopperWgmmaPlan(block_m=136, block_n=192, fused=True), 16),
+    (HopperWgmmaPlan(block_m=24, block_n=64, interleave=2, split_k=2, fused=True), 16),
+]
 PLANS = [
     HopperLanesPlan(block_m=8, block_n=16, warps=16),
     HopperLanesPlan(block_m=8, block_n=32, warps=8, share=2),
@@ -33,7 +44,6 @@ PLANS = [
     *WGMMA_PLANS,
 ]
 plans = pytest.mark.parametrize("plan", PLANS, ids=str)
-wgmma_plans = pytest.mark.parametrize("plan", WGMMA_PLANS, ids=str)
 # Tails in M, N and K for every tile, and enough steps to use each stage twice.
 M, N, K = 261, 139, 2592
 
@@ -100,8 +110,11 @@ def test_a_group_of_a_far_below_its_neighbour_is_exact(plan, shift):
     assert expected[3].any() and torch.equal(output, expected)
 
 
-@wgmma_plans
-@pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (16, torch.bfloat16), (16, torch.float16)], ids=str)
+@pytest.mark.parametrize(
+    ("plan", "bits", "dtype"),
+    [(*each, torch.bfloat16) for each in WIDER_PLANS] + [(*each, torch.float16) for each in WIDER_PLANS if 16 in each],
+    ids=str,
+)
 def test_ragged_shapes_with_wider_activations(plan, bits, dtype):
     """Row 5 of the weights and row 9 of A take the route for wide spans."""
     a, (codes, scales) = random_matrix(M, K, 0, "cuda", dtype), mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
@@ -111,6 +124,57 @@ def test_ragged_shapes_with_wider_activations(plan, bits, dtype):
     expected = a.double() @ reference.dequantize(codes, scales).T
     errors = (output - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < (0.04 if bits == 8 else torch.finfo(dtype).eps / 2)
+
+
+def test_16_bit_rows_that_cannot_be_read_as_they_lie():
+    a, (codes, scales) = random_matrix(M, K + 8, 0, "cuda"), mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
+    plan, weights = HopperWgmmaPlan(block_m=256, fused=True), (shuffle_codes(codes), shuffle_scales(scales))
+    for view in (a[:, 8:], a[:, 1:-7], a[:, :K].T.contiguous().T, a[:1, :K].expand(M, K)):
+        outputs = [gemm(Operands(each, *weights), N, 16, plan) for each in (view, view.contiguous())]
+        assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("plan", [WGMMA_PLANS[0], WGMMA_PLANS[2], WGMMA_PLANS[7]], ids=str)
+def test_ragged_waves_of_tiles_keep_each_spans_factor(plan):
+    """Large values get factors other than 1. The next copy into a stage must not overtake their loads."""
+    m = 24 * plan.block_m + 5
+    a, (codes, scales) = random_matrix(m, K, 0, "cuda"), mxfp4_mm.quantize(random_matrix(8 * N, K, 1, "cuda"))
+    a[m // 2 :] *= 2.0**20
+    output, expected = multiply(plan, a, codes, scales)
+    assert ((output - expected).abs() <= expected.abs().amax(1, keepdim=True) / 128).all()
+
+
+@pytest.mark.parametrize("plan", [HopperWgmmaPlan(block_m=256), WGMMA_PLANS[0], WGMMA_PLANS[4]], ids=str)
+def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
+    a, b = (random_matrix(rows, 28672, seed, "cuda").abs() for seed, rows in enumerate((M, N)))
+    codes, scales = mxfp4_mm.quantize(b)
+    output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), N, 8, plan)
+    assert (output / (a.double() @ reference.dequantize(codes, scales).T) - 1).abs().max() < 0.04
+
+
+@pytest.mark.parametrize(
+    ("plan", "bits"),
+    [
+        (HopperWgmmaPlan(block_m=128), 4),
+        (HopperWgmmaPlan(block_m=160, block_n=192), 8),
+        (HopperWgmmaPlan(block_m=192, block_n=192), 16),
+        (HopperWgmmaPlan(block_m=16, stages=6), 16),
+        (HopperWgmmaPlan(block_m=8, fused=True), 8),
+        (HopperWgmmaPlan(block_m=8, block_n=192, split_k=2, fused=True), 16),
+    ],
+    ids=str,
+)
+def test_ragged_experts_of_every_height(force_plan, plan, bits):
+    """Expert i gets 13i rows. Token 3 takes the route for wide spans, if it is quantized to 4 bits."""
+    layer = Layer(17, 1312, 544, Gate(1.5, 1.702, 1.0))
+    ids = torch.arange(17).repeat_interleave(13 * torch.arange(17)).view(2, -1).T.contiguous()
+    x, weights = random_matrix(len(ids), 1312, 0), torch.ones(ids.shape)
+    x[3, 32:64] *= 2.0**-40
+    force_plan(lambda backend, problem: plan)
+    output = experts_gemm(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, bits)
+    assert_rows_close(
+        output, layer.expected(x, ids, weights, 4 if bits == 4 else 16), {4: 0.04, 8: 0.1, 16: 0.004}[bits]
+    )
 
 
 @pytest.mark.parametrize("k", [512, 2048, 28672])

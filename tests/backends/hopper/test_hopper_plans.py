@@ -27,7 +27,7 @@ WEIGHTS = [(8192, 8192), (7168, 18432), (5120, 2880), (28672, 4096), (2112, 7168
         ((4, 2880, 512), 4, "bf16.bf16"),
         ((16, 2112, 7168), 4, "e5m2.e5m2"),
         ((4096, 8192, 8192), 4, "e5m2.e5m2"),
-        ((1, 5120, 2880), 8, "e5m2.e4m3"),
+        ((300, 5124, 2880), 8, "e5m2.e4m3"),
         ((4096, 4096, 4096), 16, "bf16.bf16"),
     ],
     ids=str,
@@ -46,7 +46,7 @@ def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, s
     assert "MMA" in sass and not re.search(r"LDGSTS.*desc\[UR1\]", sass), "ptxas has lost a cp.async's cache policy"
 
 
-@pytest.mark.parametrize("bits", [4, 16])
+@pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.parametrize(("n", "k"), WEIGHTS)
 def test_any_m_needs_at_most_24_variants(bits, n, k):
     variants = set()
@@ -56,7 +56,7 @@ def test_any_m_needs_at_most_24_variants(bits, n, k):
             assert min(grid) >= 1
             compiled = [item for item in arguments.items() if item[0] not in kernel.do_not_specialize]
             variants.add((kernel.__name__, *compiled))
-    assert 3 <= len(variants) <= 24
+    assert 2 <= len(variants) <= 24
 
 
 @pytest.mark.parametrize(("n", "k"), WEIGHTS[:5])
