@@ -22,9 +22,13 @@ FEW_ROWS_PLANS = [
 DENSE_PLANS = [
     *(HopperWgmmaPlan(block_m=rows) for rows in (8, 16, 32, 48, *range(64, 257, 8))),
     *(HopperWgmmaPlan(block_m=rows, split_k=2) for rows in (8, 16, 32, 48, 64, 72, 96, 128, 136, 160, 176, 192)),
-    *(HopperWgmmaPlan(block_m=rows, split_k=parts) for rows in (16, 32, 72, 128) for parts in (4, 8)),
+    *(HopperWgmmaPlan(block_m=rows, split_k=parts) for rows in (16, 32, 48, 72, 128) for parts in (4, 8)),
     *(HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (8, 16, 32, 48, *range(64, 209, 8))),
-    *(HopperWgmmaPlan(block_m=rows, block_n=192, split_k=parts) for rows in (16, 32, 72, 96) for parts in (2, 4, 8)),
+    *(
+        HopperWgmmaPlan(block_m=rows, block_n=192, split_k=parts)
+        for rows in (16, 32, 48, 72, 96)
+        for parts in (2, 4, 8)
+    ),
     *(HopperWgmmaPlan(block_m=rows, block_n=64) for rows in (64, 96, 128)),
     *(
         HopperWgmmaPlan(block_m=rows, block_n=64, interleave=3 if rows <= 24 else 2, split_k=parts)

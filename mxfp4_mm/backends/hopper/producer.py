@@ -155,9 +155,8 @@ def produce(
     policy = gl.where(evicts_first(work, tiles, TILE), l2_policy("evict_first"), l2_policy("evict_normal"))
     early, upcoming = gl.to_tensor(0), look_up_tile(start, work, TILE)
     if COPIES or (TILE.gathers and work.tile_count is not None):
-        # For experts, that launch may itself be waiting for the first GEMM.
-        EARLY: tl.constexpr = max(512 // TILE.stage_k, TILE.interleave) if work.tile_count is None else TILE.stages
-        early = gl.where(start < tiles, gl.minimum(min(EARLY, TILE.stages), stop - first), 0)
+        EARLY: tl.constexpr = min(max(512 // TILE.stage_k, TILE.interleave), TILE.stages)
+        early = gl.where(start < tiles, gl.minimum(EARLY, stop - first), 0)
         own = expert_weights(weights, upcoming[2], work)
         for i in range(early):
             copy_weights(shared, i, own, (upcoming[1], first + i), policy, work, TILE)

@@ -225,9 +225,9 @@ def on_one_lane(code: str) -> str:
 
 
 @gluon.jit
-def mbarrier_init(address: tl.tensor, arrivals: tl.tensor) -> None:
+def mbarrier_init(address: tl.tensor, ARRIVALS: tl.constexpr) -> None:
     """A phase ends after these arrivals and the bytes that they expect."""
-    execute("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r", (address, arrivals))
+    execute("mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n", (address, ARRIVALS))
 
 
 @gluon.jit

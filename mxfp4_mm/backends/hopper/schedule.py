@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
 from mxfp4_mm.backends.hopper.ptx import divide, reduce_warp, special_register
 
-BAND = gl.constexpr(8)  # Tiles run down this many rows of tiles first, so that a wave's operands stay in L2.
+BAND = gl.constexpr(4)  # Tiles run down this many rows of tiles first, so that a wave's operands stay in L2.
 
 
 class Work(NamedTuple):

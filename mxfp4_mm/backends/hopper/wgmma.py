@@ -23,7 +23,7 @@ class Tallest(NamedTuple):
 
 
 TALLEST = {1: Tallest(192, 192, 256), 2: Tallest(192, 256, 256), 3: Tallest(96, 160, 208)}  # by consumer warpgroups
-# DRAM serves a flood of requests in no useful order. About 70 KB of weights an SM keep it busy.
+# DRAM serves a flood of requests in no useful order. About 70 KB of weights an SM keep it busy. Tall tiles need less.
 STAGES = {64: 9, 128: 4, 192: 4}
 # Lines of weights that the quantizing launch prefetches. It ends only when they have come, so a short GEMM gets fewer.
 PREFETCH_LINES, FEWER_LINES, SHORT_GEMM_BYTES = 8192, 4096, 2**24
@@ -145,6 +145,7 @@ class HopperWgmmaPlan(Plan):
         gathers, tallest = self.gathers(bits), TALLEST[self.warpgroups]
         if self.block_m > {0: tallest.without, QUANTIZE_K: tallest.float32}.get(span, tallest.packed):
             return None
+        usual = 3 if self.block_m >= 128 and self.block_n > 64 and not self.splits else STAGES[self.block_n]
         compiled = {
             "RUN": 8 if n % 8 == 0 else 4 if n % 4 == 0 else 1,
             "RAGGED_K": k % 256 != 0,
@@ -158,7 +159,7 @@ class HopperWgmmaPlan(Plan):
             "SPLIT_K": self.split_k,
             "RESIDENT": steps if self.fused and not gathers else 0,
             "STAGE_K": stage_k,
-            "STAGES": self.stages or min(STAGES[self.block_n] * 256 // stage_k, MOST_STAGES),
+            "STAGES": self.stages or min(usual * 256 // stage_k, MOST_STAGES),
         }
         tile = tile_geometry(False, None, None, None, *compiled.values())
         # With the shortest stage, a consumer waits for the next before it has released the last.

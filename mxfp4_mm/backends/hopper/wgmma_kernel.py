@@ -57,10 +57,11 @@ from mxfp4_mm.backends.hopper.split_epilogue import write_split_tile
 @gluon.jit
 def set_up_mbarriers(shared: tl.tensor, thread: tl.tensor, TILE: tl.constexpr) -> None:
     """A stage is full once each of the producer's threads has arrived, and the bulk copy if there is one."""
-    if thread < TILE.stages:
-        mbarrier_init(mbarrier(shared, thread, TILE), 128 if TILE.gathers or TILE.resident else 128 + 1)
-    if TILE.resident and thread == 32:
-        mbarrier_init(mbarrier(shared, QUANTIZED, TILE), TILE.consumers)
+    if thread == 0:
+        for stage in gl.static_range(TILE.stages):
+            mbarrier_init(mbarrier(shared, stage, TILE), 128 if TILE.gathers or TILE.resident else 128 + 1)
+        if TILE.resident:
+            mbarrier_init(mbarrier(shared, QUANTIZED, TILE), TILE.consumers)
     fence_async_proxy()
 
 
