@@ -1794,6 +1794,8 @@ class Dispatcher:
         fallback = None if plan else site.backend.fallback
         if fallback and self.broken and (chosen, all_but_m) in self.broken:
             chosen = fallback(problem)
+        if family.plan is None:  # Another M may have loaded this plan's kernels.
+            family.program = self.family(chosen, all_but_m).program
         schedule = chosen.prepare(problem)
         try:
             run = self.compile(site, schedule, types, shape, problem.dtype, family)
@@ -1806,6 +1808,8 @@ class Dispatcher:
             warnings.warn(f"the plan '{chosen}' failed to compile, so '{plain}' runs: {error!r}", stacklevel=2)
             self.broken.add((chosen, all_but_m))
             chosen = plain
+        if family.plan is None:
+            self.family(chosen, all_but_m).program = family.program
         family.plan = chosen
         return run
 

@@ -34,13 +34,14 @@ def calls_made(function):
     return counts
 
 
-def test_a_new_m_neither_chooses_nor_asks_triton_for_its_kernel(hip):
+def test_a_new_m_chooses_once_a_step_and_never_asks_triton_for_its_kernel(hip):
     hip.executes = False
     direct = Dispatcher(backend_for, partial(DirectProgram, hip.raw_calls))
     a, _, _, b, scales = random_input((320, 48, 320), "cpu")
     first = calls_made(lambda: direct(Operands(a, b, scales), 48))
     later = calls_made(lambda: [direct(Operands(a[:m], b, scales), 48) for m in range(300, 320)])
-    for name in ("Backend.choose", "JITFunction.run", "CompiledKernel._init_handles"):
+    assert later["Backend.choose"] == 2  # for 304 and 312
+    for name in ("JITFunction.run", "CompiledKernel._init_handles"):
         assert first[name] and not later[name], name
     assert later["StandInHip.launch"] == 20 * first["StandInHip.launch"] > 0
 

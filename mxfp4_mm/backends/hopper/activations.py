@@ -58,13 +58,7 @@ QUANTIZE_SHARED_BYTES = gl.constexpr(20 * 1024)
 
 
 @gluon.jit
-def load_pairs(
-    source: tl.tuple,
-    row: tl.tensor,
-    start: tl.tensor,
-    inside: tl.tensor,
-    COUNT: tl.constexpr,
-) -> tl.tuple:
+def load_pairs(source: tl.tuple, row: tl.tensor, start: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """Zeros where not `inside`. A column stride of None stands for contiguous rows that are 16-byte aligned."""
     a, row_stride, column_stride = source
     pairs: tl.tuple = ()

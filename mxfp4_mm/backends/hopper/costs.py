@@ -20,8 +20,8 @@ class LoopCosts(NamedTuple):
     decode: float  # and for each of them
     multiply_row: float
     stage: float  # each stage beyond a step's first
-    load_kb: float  # that an SM loads
-    l2_kb: float  # on top of that, with all of them loading
+    tensor_row: float  # the least that a warpgroup takes of the tensor cores
+    l2_kb: float  # that an SM loads, with all of them loading
 
 
 class Costs(NamedTuple):
@@ -41,24 +41,24 @@ class Costs(NamedTuple):
 
 # Fitted to timings of plans over M, N and K.
 COSTS = Costs(
-    launch=6.86,
-    quantize=1.04,
-    quantize_mb=0.508,
-    written_mb=0.777,
-    l2_mb=44,
-    fused_group=0.595,
-    dram_mb=0.373,
-    tile=0.784,
-    tile_row=0.007,
-    split=0.357,
-    split_row=0.00663,
-    cluster=0.786,
+    launch=6.42,
+    quantize=1.23,
+    quantize_mb=0.544,
+    written_mb=1.75,
+    l2_mb=187,
+    fused_group=0.661,
+    dram_mb=0.391,
+    tile=0.746,
+    tile_row=0.00692,
+    split=0.401,
+    split_row=0.00523,
+    cluster=0.939,
 )
 LOOP_COSTS = {
-    "fp8": LoopCosts(0.32, 0.000691, 0.0858, 0.153, 0.00174, 0.02, 0.00104, 0.00815),
-    "fp8, long span": LoopCosts(0.00558, 0.00389, 0.0454, 0.144, 0.00164, 0.0441, 0.00161, 0.00891),
-    "16 bits": LoopCosts(0.431, 0.00132, 0.00456, 0.171, 0.00367, 0.00016, 0.000274, 0.0118),
-    "16 bits, gathered": LoopCosts(0.208, 0.00092, 0.243, 0.176, 0.00354, 0.00161, 0.00306, 0.0125),
+    "fp8": LoopCosts(0.315, 0.000825, 0.102, 0.17, 0.00147, 0.02, 0.0025, 0.00999),
+    "fp8, long span": LoopCosts(0.00311, 0.00353, 0.0806, 0.172, 0.00124, 0.0441, 0.00238, 0.00639),
+    "16 bits": LoopCosts(0.342, 0.00224, 0.0399, 0.22, 0.00262, 0.00131, 0.00453, 0.0105),
+    "16 bits, gathered": LoopCosts(0.204, 0.000905, 0.243, 0.213, 0.00314, 0.00665, 0.00423, 0.0155),
 }
 
 
@@ -83,7 +83,7 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     _, n, k, gpu, _, _, _, bits, *_ = problem
     c, loop, resident = COSTS, loop_costs(plan, bits), plan.fused and not plan.gathers(bits)
     down = np.ceil(m / plan.block_m)
-    tiles, rows = down * -(-n // plan.block_n), m / down
+    tiles, rows = down * -(-n // plan.block_n), np.minimum(m, plan.block_m)
     waves = np.ceil(tiles / clusters_at_once(plan.split_k, gpu.processors))
     steps = plan.split_steps(k, bits) * plan.stage_k(bits) / 256
 
@@ -93,7 +93,8 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     step = smooth_max(
         loop.latency + loop.latency_row * plan.block_m,
         loop.step + plan.warpgroups * (loop.decode + loop.multiply_row * plan.block_m + loop.stage * further_stages),
-        (loop.load_kb + loop.l2_kb * busy) * step_kb * plan.interleave,
+        plan.warpgroups * loop.tensor_row * plan.block_m,
+        loop.l2_kb * busy * step_kb * plan.interleave,
     )
     tile = np.ceil(steps / plan.interleave) * step + c.tile + c.tile_row * rows * plan.block_n / 128
     tile += plan.splits * (c.split + c.split_row * rows) + (plan.split_k > 1) * c.cluster

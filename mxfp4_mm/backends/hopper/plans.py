@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mxfp4_mm.backends.common.backend import Backend
-from mxfp4_mm.backends.hopper.costs import estimate
+from mxfp4_mm.backends.hopper.costs import Rows, estimate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
 from mxfp4_mm.runtime.problem import Problem
@@ -37,23 +37,26 @@ DENSE_PLANS = [
     ),
     *FEW_ROWS_PLANS,
 ]
-# These read 16-bit A as it lies.
-GATHERING_PLANS = [
+# The tallest tiles do better to read A as it lies.
+PLANS_FOR_16_BITS = [
+    *(plan for plan in DENSE_PLANS if plan.block_m <= 192),
     *(HopperWgmmaPlan(block_m=rows, fused=True) for rows in (32, 64, 96, 128, 160, 192, 224, 240, 256)),
     *(HopperWgmmaPlan(block_m=rows, block_n=192, fused=True) for rows in range(96, 209, 8)),
     *(HopperWgmmaPlan(block_m=rows, block_n=64, fused=True) for rows in (32, 64, 128)),
 ]
-# By the rows that an expert gets on average. Tiles are taller, since routing is uneven and spare rows cost little.
+# Up to the rows that an expert gets on average. Tiles are taller, since routing is uneven and spare rows cost little.
 EXPERTS_PLANS = [
     (0.5, HopperWgmmaPlan(block_m=8, fused=True)),
     (1.5, HopperWgmmaPlan(block_m=16, stages=6)),
     (8, HopperWgmmaPlan(block_m=32, stages=6)),
     (40, HopperWgmmaPlan(block_m=64, stages=6)),
-    (96, HopperWgmmaPlan(block_m=128, block_n=192)),
-    (224, HopperWgmmaPlan(block_m=192, block_n=192)),
-    (math.inf, HopperWgmmaPlan(block_m=160, block_n=192)),
-    (math.inf, HopperWgmmaPlan(block_m=128)),
 ]
+WIDE_128, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (128, 160, 192))
+TALL_EXPERTS_PLANS = {
+    4: [(math.inf, HopperWgmmaPlan(block_m=128))],
+    8: [(96, WIDE_128), (144, WIDE_160), (224, HopperWgmmaPlan(block_m=256)), (math.inf, WIDE_160)],
+    16: [(96, WIDE_128), (224, WIDE_192), (math.inf, WIDE_160)],
+}
 FEW_EXPERTS_PLANS = [*FEW_ROWS_PLANS, *(HopperWgmmaPlan(block_m=rows, block_n=64) for rows in (32, 128))]
 FEW_ROWS_SHORT_K = HopperLanesPlan(block_m=8, block_n=32, warps=8, share=2)
 MORE_ROWS_SHORT_K = HopperLanesPlan(block_m=16, block_n=64, warps=16, share=4)
@@ -61,7 +64,10 @@ MORE_ROWS_SHORT_K = HopperLanesPlan(block_m=16, block_n=64, warps=16, share=4)
 ROW_LIMITS = np.array(
     [1, 2, 4, *range(8, 512, 8), *(step << shift for shift in range(4, 10) for step in range(32, 64))], dtype=np.float64
 )
-MOST_PLANS = {4: 21, 8: 22, 16: 23}  # With the other kernels, one weight then has at most 24 variants to compile.
+# How much each matters. Batches and chunks of prompts are often round numbers, and seldom above 8192.
+ROUND_ROWS = 0.5 * (np.log2(ROW_LIMITS) % 1 == 0) + 0.2 * ((ROW_LIMITS % 128 == 0) & (ROW_LIMITS < 1024))
+ROW_WEIGHTS = (np.gradient(np.log(ROW_LIMITS)) + ROUND_ROWS) * (ROW_LIMITS <= 8192)
+MOST_VARIANTS = 24  # that one weight has to compile
 
 
 def fits(plan: HopperWgmmaPlan, problem: Problem) -> bool:
@@ -69,32 +75,45 @@ def fits(plan: HopperWgmmaPlan, problem: Problem) -> bool:
 
 
 def fitting_plans(problem: Problem) -> list[HopperWgmmaPlan]:
-    plans = DENSE_PLANS + GATHERING_PLANS if problem.activation_bits == 16 else DENSE_PLANS
+    plans = PLANS_FOR_16_BITS if problem.activation_bits == 16 else DENSE_PLANS
     return [plan for plan in plans if fits(plan, problem)]
 
 
 @functools.lru_cache(maxsize=1024)
 def plans_by_rows(problem: Problem) -> tuple[list[int], list[HopperWgmmaPlan]]:
-    """Limits of M, and the plan up to each. Plans are added greedily while they still gain anything on some M."""
+    """Limits of M, and the plan up to each.
+
+    Plans are added greedily while they still gain anything on some M. Then each is chosen again, given the others.
+    """
     plans = fitting_plans(problem)
     times = np.log([estimate(plan, problem, ROW_LIMITS) for plan in plans])
-    losses, weights = times - times.min(axis=0), np.gradient(np.log(ROW_LIMITS))
-    # Batches and chunks of prompts are often round numbers.
-    weights += 0.5 * (np.log2(ROW_LIMITS) % 1 == 0) + 0.2 * ((ROW_LIMITS % 128 == 0) & (ROW_LIMITS < 1024))
-    chosen: list[int] = []
-    loss = np.full(len(ROW_LIMITS), np.inf)
-    while len(chosen) < MOST_PLANS[problem.activation_bits] and loss.max() > 0.015:
-        chosen.append(int(np.argmin(np.minimum(losses, loss) ** 3 @ weights)))
-        loss = np.minimum(loss, losses[chosen[-1]])
+    losses, chosen = times - times.min(axis=0), list[int]()
+
+    def loss() -> Rows:
+        return np.asarray(losses[chosen].min(axis=0, initial=np.inf))
+
+    def best_addition() -> int:
+        return int(np.argmin(np.minimum(losses, loss()) ** 3 @ ROW_WEIGHTS))
+
+    others = (2 if problem.activation_bits == 8 else 1) + (3 if lanes_plan(problem) else 0)  # of the other kernels
+    while len(chosen) + others < MOST_VARIANTS and loss()[ROW_WEIGHTS > 0].max() > 0.015:
+        chosen.append(best_addition())
+    for _ in range(2 * len(chosen)):
+        del chosen[0]
+        chosen.append(best_addition())
     best = np.array(chosen)[times[chosen].argmin(axis=0)]
     last = np.flatnonzero(np.append(best[1:] != best[:-1], True))
     return ROW_LIMITS[last[:-1]].astype(int).tolist(), [plans[index] for index in best[last]]
 
 
+def fitting_experts_plans(problem: Problem) -> list[tuple[float, HopperWgmmaPlan]]:
+    return [each for each in (*EXPERTS_PLANS, *TALL_EXPERTS_PLANS[problem.activation_bits]) if fits(each[1], problem)]
+
+
 def experts_plan(problem: Problem) -> HopperWgmmaPlan:
     """If few tiles are to fill the SMs, the experts are estimated as one wide weight."""
     m, n, k = problem.shape
-    plan = next(plan for rows, plan in EXPERTS_PLANS if m <= rows * problem.experts and fits(plan, problem))
+    plan = next(plan for rows, plan in fitting_experts_plans(problem) if m <= rows * problem.experts)
     hit = min(m, problem.experts)
     rows = ceil_div(m, hit)
     if hit * ceil_div(rows, plan.block_m) * ceil_div(n, plan.block_n) > 1.5 * problem.gpu.processors:
@@ -134,7 +153,7 @@ def hopper_heuristic(problem: Problem) -> Plan:
 def hopper_candidates(problem: Problem) -> list[Plan]:
     """The wgmma plans with the lowest estimates and, for few rows, the other kernel's tiles."""
     if problem.experts:
-        return [plan for _, plan in EXPERTS_PLANS if fits(plan, problem)]
+        return [plan for _, plan in fitting_experts_plans(problem)]
     m = np.array([problem.m], dtype=np.float64)
     plans: list[Plan] = [*sorted(fitting_plans(problem), key=lambda plan: estimate(plan, problem, m)[0])[:12]]
     if problem.m <= 32 and problem.activation_bits == 4:
