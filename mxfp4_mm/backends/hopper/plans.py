@@ -7,9 +7,11 @@ import math
 import numpy as np
 
 from mxfp4_mm.backends.common.backend import Backend
+from mxfp4_mm.backends.hopper.activations import hopper_quantize
 from mxfp4_mm.backends.hopper.costs import Rows, estimate
-from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
+from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan, hopper_lanes_gemm
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
+from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Plan, ceil_div
 
@@ -163,5 +165,9 @@ def hopper_candidates(problem: Problem) -> list[Plan]:
         ]
     return plans
 
+
+# Triton's key of a kernel depends on which of its helpers were hashed before. In a fixed order, the disk cache holds.
+for kernel in (hopper_quantize, hopper_wgmma_gemm, hopper_lanes_gemm):
+    hash(kernel)
 
 HOPPER_BACKEND = Backend((HopperLanesPlan, HopperWgmmaPlan), hopper_heuristic, hopper_candidates)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+from mxfp4_mm.backends.common.experts_sort import most_tiles
 from mxfp4_mm.backends.hopper.costs import estimate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
 from mxfp4_mm.backends.hopper.plans import HOPPER_BACKEND
@@ -90,3 +92,23 @@ def test_tiles_that_cannot_work_are_refused():
         HopperWgmmaPlan(block_m=16, fused=True).prepare(Problem(16, 128, 65536, H100))
     with pytest.raises(ValueError, match="takes one weight and 4-bit activations"):
         HopperLanesPlan(block_m=8, block_n=16).prepare(Problem(1, 128, 128, H100, activation_bits=16))
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize(("experts", "n", "k"), [(32, 5760, 2880), (1024, 64, 32), (8, 4096, 14336), (1, 512, 65536)])
+def test_experts_have_a_plan_whose_padding_grows_with_the_pairs(bits, experts, n, k):
+    for m in (1, 2, 5, 16, 100, 513, 4000, 40000, 300000):
+        problem = Problem(m, n, k, H100, activation_bits=bits, experts=experts)
+        plan = HOPPER_BACKEND.choose(problem)
+        assert min(plan.prepare(problem).steps[-1].grid) >= 1
+        assert most_tiles(m, experts, plan.block_m) * plan.block_m <= 33 * m + 128
+
+
+def test_a_kernels_key_in_tritons_cache_is_the_same_whichever_runs_first():
+    code = (
+        "import mxfp4_mm.backends.hopper.plans; from mxfp4_mm.backends.hopper import lanes, wgmma;"
+        "kernels = [lanes.hopper_lanes_gemm, wgmma.hopper_wgmma_gemm, wgmma.hopper_quantize];"
+        "print(sorted(kernel.cache_key for kernel in kernels[::{}]))"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code.format(order)]) for order in (1, -1)]
+    assert runs[0] == runs[1]
