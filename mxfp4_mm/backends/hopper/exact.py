@@ -12,7 +12,16 @@ from mxfp4_mm.backends.hopper.activations import (
     e4m3_pair,
     load_pairs,
 )
-from mxfp4_mm.backends.hopper.ptx import as_bits, as_float, compute, divide, load_global, mma_bf16, permute_bytes
+from mxfp4_mm.backends.hopper.ptx import (
+    as_bits,
+    as_float,
+    compute,
+    divide,
+    load_global,
+    mma_bf16,
+    opaque,
+    permute_bytes,
+)
 from mxfp4_mm.backends.hopper.schedule import Work, step_range
 from mxfp4_mm.backends.hopper.values import (
     halves_on_grid,
@@ -93,7 +102,10 @@ def exact_sums(
     for quad in range(0, (last - first + TILE.interleave - 1) // TILE.interleave * GROUPS, 4):
         step, within = divide(quad, GROUPS)
         group = (first + step * TILE.interleave) * GROUPS + within + (lane & 3)
-        pairs = load_pairs(source, row, 32 * group, (row >= 0) & (group < stop), 16)
+        own = source
+        if source[2] is not None:  # Or the stride's multiples keep registers throughout the kernel.
+            own = source[0], source[1], opaque(source[2], quad + first)
+        pairs = load_pairs(own, row, 32 * group, (row >= 0) & (group < stop), 16)
         upper, upper_scale = load_weight_group(weights, n, group, (n < work.n) & (group < stop), work.k)
         lower, lower_scale = load_weight_group(weights, n + 16, group, (n + 16 < work.n) & (group < stop), work.k)
         terms = bf16_terms(pairs, TILE.bits, source[0].dtype.element_ty == gl.float16)

@@ -24,18 +24,19 @@ WEIGHTS = [(8192, 8192), (7168, 18432), (5120, 2880), (28672, 4096), (2112, 7168
 
 
 @pytest.mark.parametrize(
-    ("shape", "bits", "types"),
+    ("shape", "bits", "types", "strides"),
     [
-        ((4, 2880, 512), 4, "bf16.bf16"),
-        ((16, 2112, 7168), 4, "e5m2.e5m2"),
-        ((4096, 8192, 8192), 4, "e5m2.e5m2"),
-        ((300, 5124, 2880), 8, "e5m2.e4m3"),
-        ((4096, 4096, 4096), 16, "bf16.bf16"),
+        ((4, 2880, 512), 4, "bf16.bf16", None),
+        ((16, 2112, 7168), 4, "e5m2.e5m2", None),
+        ((4096, 8192, 8192), 4, "e5m2.e5m2", None),
+        ((4096, 8192, 8192), 4, "e5m2.e5m2", (1, 4096)),
+        ((300, 5124, 2880), 8, "e5m2.e4m3", None),
+        ((4096, 4096, 4096), 16, "bf16.bf16", None),
     ],
     ids=str,
 )
-def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, shape, bits, types):
-    problem = Problem(*shape, H100, activation_bits=bits)
+def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, shape, bits, types, strides):
+    problem = Problem(*shape, H100, strides=strides, activation_bits=bits)
     main = compile_for(HOPPER, HOPPER_BACKEND.choose(problem), problem)[-1]
     assert re.search(rf"(mma\.sync|wgmma\.mma_async).*\.{types}", main.asm["ptx"])
     assert main.metadata.shared <= 227 * 1024
