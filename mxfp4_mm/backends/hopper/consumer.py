@@ -7,12 +7,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.decode import (
-    decode_constants,
-    row_bases,
-    row_factor,
-    row_table,
-)
+from mxfp4_mm.backends.hopper.decode import decode_constants, row_bases, row_factor, row_table
 from mxfp4_mm.backends.hopper.fragments import decode_batch, load_codes, load_scales, own_weights, stage_scales
 from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER, Tile, mbarrier
 from mxfp4_mm.backends.hopper.producer import next_stage

@@ -54,9 +54,7 @@ class HopperWgmmaPlan(Plan):
     block_n: int = 128
     interleave: int = 1  # This many warpgroups of a block share a tile's K.
     split_k: int = 1  # This many blocks, a cluster, share a tile's K.
-    fused: bool = (
-        False  # One launch: each block quantizes its own A or, with 16 bits and over 16 rows, reads it as it lies.
-    )
+    fused: bool = False  # One launch: each block prepares its own A, or reads it as it lies.
     stages: int = 0  # At most, as shared memory may hold fewer. 0 is the usual number.
 
     def __post_init__(self) -> None:
