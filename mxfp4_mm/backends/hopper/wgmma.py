@@ -143,6 +143,8 @@ class HopperWgmmaPlan(Plan):
         gathers, tallest = self.gathers(bits), TALLEST[self.warpgroups]
         if self.block_m > {0: tallest.without, QUANTIZE_K: tallest.float32}.get(span, tallest.packed):
             return None
+        if stage_k < 128 and self.interleave > 1:  # `exact_sums` takes 128 of K at a time, all from one turn.
+            return None
         usual = 3 if self.block_m >= 128 and self.block_n > 64 and not self.splits else STAGES[self.block_n]
         compiled = {
             "RUN": 8 if n % 8 == 0 else 4 if n % 4 == 0 else 1,

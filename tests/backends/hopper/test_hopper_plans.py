@@ -91,6 +91,8 @@ def test_tiles_that_cannot_work_are_refused():
         HopperLanesPlan(block_m=16, block_n=16, warps=8, share=2)
     with pytest.raises(ValueError, match="does not fit in an SM with K = 65536"):
         HopperWgmmaPlan(block_m=16, fused=True).prepare(Problem(16, 128, 65536, H100))
+    with pytest.raises(ValueError, match="does not fit in an SM with K = 4096 and 16-bit"):
+        HopperWgmmaPlan(block_m=128, block_n=64, interleave=3).prepare(Problem(128, 64, 4096, H100, activation_bits=16))
     with pytest.raises(ValueError, match="takes one weight and 4-bit activations"):
         HopperLanesPlan(block_m=8, block_n=16).prepare(Problem(1, 128, 128, H100, activation_bits=16))
 
