@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from mxfp4_mm.backends.hopper.wgmma import QUANTIZE_K, HopperWgmmaPlan
 from mxfp4_mm.runtime.problem import Problem
+from mxfp4_mm.runtime.schedule import ceil_div
 
 Rows = NDArray[np.float64]
 
@@ -83,7 +84,7 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     _, n, k, gpu, _, _, _, bits, *_ = problem
     c, loop, resident = COSTS, loop_costs(plan, bits), plan.fused and not plan.gathers(bits)
     down = np.ceil(m / plan.block_m)
-    tiles, rows = down * -(-n // plan.block_n), np.minimum(m, plan.block_m)
+    tiles, rows = down * ceil_div(n, plan.block_n), np.minimum(m, plan.block_m)
     waves = np.ceil(tiles / clusters_at_once(plan.split_k, gpu.processors))
     steps = plan.split_steps(k, bits) * plan.stage_k(bits) / 256
 

@@ -108,7 +108,7 @@ def exact_sums(
         pairs = load_pairs(own, row, 32 * group, (row >= 0) & (group < stop), 16)
         upper, upper_scale = load_weight_group(weights, n, group, (n < work.n) & (group < stop), work.k)
         lower, lower_scale = load_weight_group(weights, n + 16, group, (n + 16 < work.n) & (group < stop), work.k)
-        terms = bf16_terms(pairs, TILE.bits, source[0].dtype.element_ty == gl.float16)
+        terms = bf16_terms(pairs, TILE.bits, TILE.is_half)
         for word in gl.static_range(4):
             x = [scale_any_pairs(pair, upper_scale) for pair in spread_nibbles(upper[word])]
             y = [scale_any_pairs(pair, lower_scale) for pair in spread_nibbles(lower[word])]

@@ -178,11 +178,6 @@ def store_transposed(address: tl.tensor, words: tl.tuple) -> None:
 
 
 @gluon.jit
-def sync_warp() -> None:
-    instruction("bar.warp.sync -1;")
-
-
-@gluon.jit
 def barrier_sync(barrier: tl.tensor, THREADS: tl.constexpr) -> None:
     execute("bar.sync $1, $2;", ",r,r", (barrier, THREADS))
 

@@ -53,7 +53,7 @@ def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, s
 @pytest.mark.parametrize(("n", "k"), WEIGHTS)
 def test_any_m_needs_at_most_24_variants(bits, n, k):
     variants = set()
-    for m in [*range(1, 513), *range(528, 8193, 16)]:
+    for m in range(1, 8193):
         problem = Problem(m, n, k, H100, activation_bits=bits)
         for kernel, grid, _, arguments in HOPPER_BACKEND.choose(problem).prepare(problem).steps:
             assert min(grid) >= 1
