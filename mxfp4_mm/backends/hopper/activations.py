@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
-from mxfp4_mm.backends.hopper.geometry import PROMOTION_K
+from mxfp4_mm.backends.hopper.geometry import COUNTERS_BYTES, PROMOTION_K
 from mxfp4_mm.backends.hopper.ptx import (
     as_bits,
     as_float,
@@ -270,5 +270,8 @@ def hopper_quantize(
                 let_next_kernel_start()
             if (place >= 0) & (start >> stage_shift < steps):
                 tile, tile_row = divide(place, block_m)
-                first = a_tiles + (tile * steps * pitch + factor_bytes)
+                first = a_tiles + (COUNTERS_BYTES + tile * steps * pitch + factor_bytes)
                 store_prepared(prepared, first, tile_row, start, (row_shift, factor_bytes, pitch))
+        if warp == 0:
+            for i in gl.static_range(0, COUNTERS_BYTES, 512):
+                store_words(a_tiles + (i + 16 * lane), (gl.to_tensor(0),) * 4)

@@ -9,8 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.decode import decode_constants, row_bases, row_factor, row_table
 from mxfp4_mm.backends.hopper.fragments import decode_batch, load_codes, load_scales, own_weights, stage_scales
-from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER, Tile, mbarrier
-from mxfp4_mm.backends.hopper.producer import next_stage
+from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER, Tile, mbarrier, next_stage
 from mxfp4_mm.backends.hopper.promotion import no_totals, promote
 from mxfp4_mm.backends.hopper.ptx import (
     barrier_arrive,
@@ -22,7 +21,7 @@ from mxfp4_mm.backends.hopper.ptx import (
     wgmma_commit,
     wgmma_fence,
 )
-from mxfp4_mm.backends.hopper.schedule import Work, step_range
+from mxfp4_mm.backends.hopper.schedule import Work
 
 WIDEST_MMA = gl.constexpr(192)  # ptxas holds one instruction to the registers that a thread is launched with.
 
@@ -80,6 +79,7 @@ def multiply_rows(
     shared: tl.tensor,
     position: tl.tuple,
     work: Work,
+    steps: tl.tuple,
     warp: tl.tensor,
     lane: tl.tensor,
     ROWS: tl.constexpr,
@@ -90,7 +90,7 @@ def multiply_rows(
     A warp issues in order, so each batch is loaded from shared memory before the one before it is multiplied.
     """
     stage, phase = position
-    origin, stop = step_range(work, TILE)
+    origin, stop = steps
     first = origin
     if TILE.interleave > 1:
         stage, warp = warp >> 2, warp & 3
@@ -118,8 +118,14 @@ def multiply_rows(
     RUN: tl.constexpr = TILE.interleave if TILE.interleave > 1 or not TILE.span else TILE.span // TILE.stage_k
     if not TILE.splits:
         gl.assume(stop > first)
-    for start in range(first, stop if TILE.span else gl.minimum(stop, first + 1), RUN):
-        end = gl.minimum(start + RUN, stop) if TILE.span else stop
+    # A share of stream-K may begin within a span.
+    for run in range(
+        first & -RUN if TILE.partial_bytes else first, stop if TILE.span else gl.minimum(stop, first + 1), RUN
+    ):
+        start, end = (
+            gl.maximum(run, first) if TILE.partial_bytes else run,
+            gl.minimum(run + RUN, stop) if TILE.span else stop,
+        )
         previous, released, a = gl.to_tensor(-1), start, shared
         gl.assume(end > start)
         for step in range(start, end, TILE.interleave):
@@ -159,10 +165,10 @@ def multiply_tile(
     shared: tl.tensor, position: tl.tuple, work: Work, place: tl.tuple, ROWS: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """An expert's last tile is part empty. wgmma's size is compiled in, so there is a loop for each of several."""
-    rows, warp, lane = place
+    rows, steps, warp, lane = place
     FEWER: tl.constexpr = (ROWS - 1) // 32 * 32 if ROWS > 32 else 16
     if work.tile_count is not None and ROWS > 16 and not TILE.splits and rows <= FEWER:
         result = multiply_tile(shared, position, work, place, FEWER, TILE)
     else:
-        result = multiply_rows(shared, position, work, warp, lane, ROWS, TILE)
+        result = multiply_rows(shared, position, work, steps, warp, lane, ROWS, TILE)
     return result

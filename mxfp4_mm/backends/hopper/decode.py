@@ -15,6 +15,7 @@ from mxfp4_mm.backends.hopper.ptx import (
     byte_dot,
     compute,
     from_lane_xor,
+    high_half,
     load_shared,
     permute_bytes,
     store_words,
@@ -98,16 +99,18 @@ def decode_constants(shared: tl.tensor, lane: tl.tensor, TILE: tl.constexpr) -> 
 
 
 @gluon.jit
-def decode_four(nibbles: tl.tensor, entry: tl.tuple, constants: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def decode_four(
+    nibbles: tl.tensor, unsigned: tl.tensor, entry: tl.tuple, constants: tl.tuple, TILE: tl.constexpr
+) -> tl.tuple:
     """The four low codes of a word, as one register of E5M2 or two of bf16 or fp16."""
     sign_picks, small_magnitudes, _ = constants
     # A negative code picks the sign of 0x40, which is 0. The multiply-add spares the busier integer pipe.
     signs = permute_bytes(sign_picks, sign_picks, nibbles)
     if TILE.types == "bf16.bf16":
-        low, high = permute_bytes(small_magnitudes, LARGE_MAGNITUDES, nibbles & 0x7777), signs * 2
+        low, high = permute_bytes(small_magnitudes, LARGE_MAGNITUDES, unsigned), signs * 2
         values: tl.tuple = [pair_product(permute_bytes(low, high, pair), entry[0]) for pair in (0x5140, 0x7362)]
     else:
-        four = compute("mad.lo.u32 $0, $1, 2, $2;", (signs, permute_bytes(entry[0], entry[1], nibbles & 0x7777)))
+        four = compute("mad.lo.u32 $0, $1, 2, $2;", (signs, permute_bytes(entry[0], entry[1], unsigned)))
         # E5M2 is the high byte of an fp16.
         values = (permute_bytes(four, 0, 0x1404), permute_bytes(four, 0, 0x3424)) if TILE.bits == 16 else (four,)
     return values
@@ -124,7 +127,10 @@ def decode_group(codes: tl.tuple, entry: tl.tuple, constants: tl.tuple, TILE: tl
     else:
         if TILE.gathers:
             halves = permute_bytes(codes[0], codes[1], constants[2]), permute_bytes(codes[2], codes[3], constants[2])
+            unsigned = halves[0] & 0x7777, halves[1] & 0x7777
         else:
-            halves = codes[0], codes[0] >> 16
-        values = decode_four(halves[0], entry, constants, TILE) + decode_four(halves[1], entry, constants, TILE)
+            halves = codes[0], high_half(codes[0])
+            unsigned = codes[0] & 0x77777777, high_half(codes[0] & 0x77777777)
+        values = decode_four(halves[0], unsigned[0], entry, constants, TILE)
+        values += decode_four(halves[1], unsigned[1], entry, constants, TILE)
     return values

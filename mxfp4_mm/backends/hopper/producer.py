@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.geometry import STAGE_BARRIER, mbarrier
+from mxfp4_mm.backends.hopper.geometry import COUNTERS_BYTES, PRODUCER_BARRIER, STAGE_BARRIER, mbarrier, next_stage
 from mxfp4_mm.backends.hopper.ptx import (
     await_copies,
     await_kernel_before,
@@ -17,31 +17,34 @@ from mxfp4_mm.backends.hopper.ptx import (
     bulk_copy,
     copy_async,
     copy_or_zero_async,
+    count_up,
     divide,
+    from_lane,
     l2_policy,
+    load_shared,
     mbarrier_arrive_after_copies,
     mbarrier_expect,
+    opaque,
     reduce_warp,
     special_register,
+    store_words,
 )
 from mxfp4_mm.backends.hopper.schedule import (
     Work,
+    claim_slot,
+    count_tiles,
     expert_weights,
     locate_tile,
+    own_share,
     parts_of,
     result_row,
     source_row,
-    step_range,
+    tile_and_steps,
     tile_range,
 )
+from mxfp4_mm.backends.hopper.stream_k import blocks_before, fetch_sums
 
 SHORT_STREAM_KB = gl.constexpr(300_000)
-
-
-@gluon.jit
-def next_stage(stage: tl.tensor, phase: tl.tensor, STRIDE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    wraps = stage >= TILE.stages - STRIDE
-    return stage + gl.where(wraps, STRIDE - TILE.stages, STRIDE), gl.where(wraps, phase ^ 1, phase)
 
 
 @gluon.jit
@@ -87,7 +90,7 @@ def copy_a(
 ) -> None:
     """Every SM reads A. With a cache hint of evict_normal, those reads come at half the rate."""
     full, size = mbarrier(shared, stage, TILE), TILE.factor_bytes + rows * TILE.row_bytes
-    source = a_tiles + index * (TILE.factor_bytes + TILE.block_m * TILE.row_bytes)
+    source = a_tiles + (COUNTERS_BYTES + index * (TILE.factor_bytes + TILE.block_m * TILE.row_bytes))
     mbarrier_expect(full, size)
     bulk_copy(shared + stage * TILE.stage_bytes + TILE.a - TILE.factor_bytes, source, size, full)
 
@@ -120,8 +123,20 @@ def gather_rows(
 def look_up_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tl.tuple:
     """Where a tile lies and, for experts, in each lane the pair in one of each 8 of its rows."""
     tile_row, n0, expert = locate_tile(index, work, TILE)
-    row = gl.minimum(8 * special_register("%laneid"), TILE.block_m - 8)
-    return tile_row, n0, expert, gl.to_tensor(0) if work.tile_count is None else result_row(work, tile_row, row, TILE)
+    lane, pairs = special_register("%laneid"), gl.to_tensor(0)
+    if work.tile_count is not None:  # Each lane loads the expert, as a move to a uniform register would wait for it.
+        expert = gl.load(work.tile_experts + opaque(tile_row, lane))
+        pairs = result_row(work, tile_row, gl.minimum(8 * lane, TILE.block_m - 8), TILE)
+    return tile_row, n0, expert, pairs
+
+
+@gluon.jit
+def share_claim(slot: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """From the producer's first thread to the others. The consumers read it after this tile's last stage."""
+    if special_register("%tid.x") & 127 == 0:
+        store_words(slot, (index,))
+    barrier_sync(PRODUCER_BARRIER, 128)
+    return load_shared(slot, 1)[0]
 
 
 @gluon.jit
@@ -139,6 +154,38 @@ def evicts_first(work: Work, tiles: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
+def fill_stages(
+    shared: tl.tensor,
+    a: tl.tensor,
+    tile: tl.tuple,
+    steps: tl.tuple,
+    position: tl.tuple,
+    policy: tl.tensor,
+    work: Work,
+    warp: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The block's first `early` stages have their weights already."""
+    weights, tile_row, n0, rows, offsets = tile
+    first, stop, early = steps
+    stage, filled = position
+    for step in range(first, stop):
+        if filled >= TILE.stages:
+            barrier_sync(STAGE_BARRIER + stage, 2 * TILE.block_n + 128)
+        if not TILE.gathers and not TILE.resident and warp & 3 == 3:
+            copy_a(shared, stage, a, tile_row * parts_of(work.k, TILE.stage_k) + step, rows, TILE)
+        if filled >= early:
+            copy_weights(shared, stage, weights, (n0, step), policy, work, TILE)
+        if TILE.gathers:
+            gather_rows(shared + stage * TILE.stage_bytes + TILE.a, a, offsets, step * TILE.stage_k, work.k, TILE)
+        if TILE.gathers or filled >= early:
+            mbarrier_arrive_after_copies(mbarrier(shared, stage, TILE))
+        stage = next_stage(stage, 0, 1, TILE)[0]
+        filled += 1
+    return stage, filled
+
+
+@gluon.jit
 def produce(
     shared: tl.tensor,
     source: tl.tuple,
@@ -150,13 +197,16 @@ def produce(
     """The weights of the first stages are requested while the launch before still writes A."""
     a, row_stride = source
     COPIES: tl.constexpr = not TILE.gathers and not TILE.resident
-    start, tiles, clusters = tile_range(work, TILE)
-    first, stop = step_range(work, TILE)
+    tiles = count_tiles(work, TILE)
+    start, turns, clusters = tile_range(tiles, work, TILE)
+    index, first, stop = tile_and_steps(start, tiles, work, TILE)
     policy = gl.where(evicts_first(work, tiles, TILE), l2_policy("evict_first"), l2_policy("evict_normal"))
-    early, upcoming = gl.to_tensor(0), look_up_tile(start, work, TILE)
+    early, upcoming = gl.to_tensor(0), look_up_tile(index, work, TILE)
     if COPIES or (TILE.gathers and work.tile_count is not None):
-        EARLY: tl.constexpr = min(max(512 // TILE.stage_k, TILE.interleave), TILE.stages)
-        early = gl.where(start < tiles, gl.minimum(EARLY, stop - first), 0)
+        # An SM that is done with the experts' first GEMM keeps DRAM busy until the others are.
+        SECOND: tl.constexpr = work.tile_count is not None and TILE.gate is None
+        EARLY: tl.constexpr = TILE.stages if SECOND else min(max(512 // TILE.stage_k, TILE.interleave), TILE.stages)
+        early = gl.where(start < turns, gl.minimum(EARLY, stop - first), 0)
         own = expert_weights(weights, upcoming[2], work)
         for i in range(early):
             copy_weights(shared, i, own, (upcoming[1], first + i), policy, work, TILE)
@@ -164,30 +214,38 @@ def produce(
                 mbarrier_arrive_after_copies(mbarrier(shared, i, TILE))
         await_kernel_before()
     stage, filled = gl.to_tensor(0), gl.to_tensor(0)
-    for index in range(start, tiles, clusters):
+    turn, done = start, gl.to_tensor(0)
+    while turn < turns:
+        index, first, stop = tile_and_steps(turn, tiles, work, TILE)
         if work.tile_count is None:
             tile_row, n0, expert = locate_tile(index, work, TILE)
             rows = gl.minimum(work.m - tile_row * TILE.block_m + 7 & -8, TILE.block_m)
         else:  # A tile ahead, as a load waits behind all the copies. It leaves the lines in L1 for the consumers.
             tile_row, n0, expert, pairs = upcoming
+            expert = from_lane(expert, 0)
             rows = gl.minimum(reduce_warp(gl.where(pairs >= 0, 8, 0), "add.s32"), TILE.block_m)
         offsets = row_offsets(work, tile_row, row_stride, TILE) if TILE.gathers else ()
+        tile = expert_weights(weights, expert, work), tile_row, n0, rows, offsets
+        if TILE.claims:
+            # Tall tiles differ in height, so they claim late. Short ones need half a tile to hide the latency.
+            LATE: tl.constexpr = TILE.block_m > 64
+            if not LATE:
+                claim = count_up(a, special_register("%tid.x") & 127)
+            until = stop - 1 if LATE else stop >> 1
+            stage, filled = fill_stages(
+                shared, a, tile, (first, until, early), (stage, filled), policy, work, warp, TILE
+            )
+            if LATE:
+                claim = count_up(a, special_register("%tid.x") & 127)
+            first, turn = until, share_claim(claim_slot(shared, done, TILE), claim)
+        turn += clusters
         if work.tile_count is not None:
-            upcoming = look_up_tile(gl.minimum(index + clusters, tiles - 1), work, TILE)
-        own = expert_weights(weights, expert, work)
-        for step in range(first, stop):
-            if filled >= TILE.stages:
-                barrier_sync(STAGE_BARRIER + stage, 2 * TILE.block_n + 128)
-            if COPIES and warp & 3 == 3:
-                copy_a(shared, stage, a, tile_row * parts_of(work.k, TILE.stage_k) + step, rows, TILE)
-            if filled >= early:
-                copy_weights(shared, stage, own, (n0, step), policy, work, TILE)
-            if TILE.gathers:
-                gather_rows(shared + stage * TILE.stage_bytes + TILE.a, a, offsets, step * TILE.stage_k, work.k, TILE)
-            if TILE.gathers or filled >= early:
-                mbarrier_arrive_after_copies(mbarrier(shared, stage, TILE))
-            stage = next_stage(stage, 0, 1, TILE)[0]
-            filled += 1
+            upcoming = look_up_tile(gl.minimum(tile_and_steps(turn, tiles, work, TILE)[0], tiles - 1), work, TILE)
+        stage, filled = fill_stages(shared, a, tile, (first, stop, early), (stage, filled), policy, work, warp, TILE)
+        done += 1
+    if TILE.partial_bytes:
+        others = blocks_before(own_share(tiles, work), work)
+        stage, filled = fetch_sums(shared, (a, a + work.partials_start), (stage, filled), others, warp, TILE)
     if not TILE.splits:  # With K split, the consumers release only the stages that are filled again.
         for _ in range(TILE.stages):
             if stage < filled:

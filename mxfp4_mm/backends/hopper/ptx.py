@@ -61,6 +61,12 @@ def byte_dot(x: tl.tensor, y: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
+def high_half(x: tl.tensor) -> tl.tensor:
+    """x >> 16, as a dot product, which leaves the integer pipe to `prmt`."""
+    return compute("dp2a.lo.u32.u32 $0, $1, 256, 0;", (x,))
+
+
+@gluon.jit
 def warp_index() -> tl.tensor:
     """The shuffle tells ptxas that all lanes agree, so that what follows can stay in uniform registers."""
     code: tl.constexpr = "{.reg .b32 x; mov.u32 x, %tid.x; shr.u32 x, x, 5; shfl.sync.idx.b32 $0, x, 0, 31, -1;}"
@@ -217,6 +223,29 @@ def fence_async_proxy() -> None:
 @gluon.constexpr_function
 def on_one_lane(code: str) -> str:
     return "{.reg .pred p; elect.sync _|p, -1; @p " + code + ";}"
+
+
+@gluon.jit
+def raise_flag(pointer: tl.tensor) -> None:
+    """It follows the stores of every thread that has arrived at a barrier with this one."""
+    execute(on_one_lane("st.release.gpu.global.b32 [$1], 1"), ",l", (pointer,))
+
+
+@gluon.jit
+def await_flag(pointer: tl.tensor) -> None:
+    """After this, a bulk copy sees the stores that the flag followed."""
+    code: tl.constexpr = (
+        "{.reg .pred p; .reg .b32 x; spin: ld.acquire.gpu.global.b32 x, [$1]; setp.eq.b32 p, x, 0; @p bra spin;"
+        "fence.proxy.async.global;}"
+    )
+    execute(code, ",l", (pointer,))
+
+
+@gluon.jit
+def count_up(pointer: tl.tensor, thread: tl.tensor) -> tl.tensor:
+    """Thread 0 gets the count before. At an address that a warp shares, ptxas would wait for it, to shuffle it."""
+    code: tl.constexpr = "{.reg .pred p; setp.eq.b32 p, $2, 0; @p atom.relaxed.gpu.global.add.u32 $0, [$1], 1;}"
+    return gl.inline_asm_elementwise(code, "=r,l,r", [pointer + thread, thread], gl.int32, False, 1)
 
 
 @gluon.jit

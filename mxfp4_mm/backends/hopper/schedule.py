@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
+from mxfp4_mm.backends.hopper.geometry import CLAIMS
 from mxfp4_mm.backends.hopper.ptx import divide, reduce_warp, special_register
 
 BAND = gl.constexpr(4)  # Tiles run down this many rows of tiles first, so that a wave's operands stay in L2.
@@ -20,9 +21,19 @@ class Work(NamedTuple):
     k: tl.tensor
     split_steps: tl.tensor  # stages in one block's part of K
     top_k: tl.tensor
+    partials_start: tl.tensor  # Under stream-K, the blocks' partial sums follow prepared A.
     tile_count: tl.tensor  # These three are None for one weight.
     tile_experts: tl.tensor
     tile_rows: tl.tensor
+
+
+class Share(NamedTuple):
+    """Under stream-K, the steps of the last tiles are counted through, and each block has a range of them."""
+
+    whole: tl.tensor  # tiles before those
+    size: tl.tensor  # of a full range
+    begin: tl.tensor
+    end: tl.tensor
 
 
 @gluon.jit
@@ -31,11 +42,53 @@ def parts_of(size: tl.tensor, PART: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def tile_range(work: Work, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This cluster's first tile, the number of tiles and of clusters."""
+def count_tiles(work: Work, TILE: tl.constexpr) -> tl.tensor:
     down = parts_of(work.m, TILE.block_m) if work.tile_count is None else gl.load(work.tile_count)
-    across = parts_of(work.n, TILE.block_n)
-    return special_register("%ctaid.x") // TILE.split_k, down * across, special_register("%nctaid.x") // TILE.split_k
+    return down * parts_of(work.n, TILE.block_n)
+
+
+@gluon.jit
+def own_share(tiles: tl.tensor, work: Work) -> Share:
+    """All but the last of the full waves stay whole. So with more tiles than blocks, at most two blocks share a tile."""
+    blocks = special_register("%nctaid.x")
+    whole = gl.maximum(divide(tiles, blocks)[0] - 1, 0) * blocks
+    steps = (tiles - whole) * work.split_steps
+    size = gl.maximum(divide(steps + blocks - 1, blocks)[0], 1)
+    begin = gl.minimum(special_register("%ctaid.x") * size, steps)
+    return Share(whole, size, begin, gl.minimum(begin + size, steps))
+
+
+@gluon.jit
+def tile_range(tiles: tl.tensor, work: Work, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This cluster's first turn, the end of its turns, and the number of clusters, which is their stride."""
+    start, clusters = special_register("%ctaid.x") // TILE.split_k, special_register("%nctaid.x") // TILE.split_k
+    if TILE.partial_bytes:
+        whole, _, begin, end = own_share(tiles, work)
+        touched = divide(end + work.split_steps - 1, work.split_steps)[0] - divide(begin, work.split_steps)[0]
+        tiles = whole + touched * clusters
+    return start, tiles, clusters
+
+
+@gluon.jit
+def tile_and_steps(
+    turn: tl.tensor, tiles: tl.tensor, work: Work, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Without stream-K, a turn is the tile of that index."""
+    index = turn
+    first, stop = step_range(work, TILE)
+    if TILE.partial_bytes:
+        whole, _, begin, end = own_share(tiles, work)
+        if turn >= whole:
+            own = divide(end + stop - 1, stop)[0] - 1 - divide(turn - whole, special_register("%nctaid.x"))[0]
+            index = gl.maximum(whole + own, 0)
+            first, stop = gl.maximum(begin - own * stop, 0), gl.minimum(end - own * stop, stop)
+    return index, first, stop
+
+
+@gluon.jit
+def claim_slot(shared: tl.tensor, done: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Where the producer tells the consumers the tile that follows the block's first `done` + 1."""
+    return shared + TILE.claimed + 4 * (done & CLAIMS - 1)
 
 
 @gluon.jit
@@ -44,7 +97,10 @@ def locate_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tuple[tl.te
     across = parts_of(work.n, TILE.block_n)
     if work.tile_count is None:
         row, column, expert = gl.to_tensor(0), index, gl.to_tensor(0)
-        if work.m > TILE.block_m:
+        # Under stream-K, a block would read a column's weights twice in turn. This way, two blocks read them at once.
+        if TILE.partial_bytes and (work.m <= 2 * TILE.block_m) & (across < special_register("%nctaid.x")):
+            row, column = divide(index, across)
+        elif work.m > TILE.block_m:
             band, place = divide(index, BAND * across)
             column, row = divide(place, gl.minimum(parts_of(work.m, TILE.block_m) - band * BAND, BAND))
             row += band * BAND

@@ -8,7 +8,7 @@ import torch
 
 from mxfp4_mm.backends.common.experts_sort import most_tiles
 from mxfp4_mm.backends.hopper.activations import QUANTIZE_WARPS, hopper_quantize
-from mxfp4_mm.backends.hopper.geometry import MOST_STAGES, PROMOTION_K, SHARED_BYTES, tile_geometry
+from mxfp4_mm.backends.hopper.geometry import COUNTERS_BYTES, MOST_STAGES, PROMOTION_K, SHARED_BYTES, tile_geometry
 from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, Scratch, TorchCall, ceil_div
@@ -42,6 +42,7 @@ class Arguments(NamedTuple):
     quantize: dict[str, Any]  # empty if there is no such launch
     tile_bytes: int  # of the quantized A of one tile of rows
     prefetch_blocks: int
+    partial_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class HopperWgmmaPlan(Plan):
     block_n: int = 128
     interleave: int = 1  # This many warpgroups of a block share a tile's K.
     split_k: int = 1  # This many blocks, a cluster, share a tile's K.
+    stream_k: bool = False  # All blocks share the K of the last tiles.
     fused: bool = False  # One launch: each block prepares its own A, or reads it as it lies.
     stages: int = 0  # At most, as shared memory may hold fewer. 0 is the usual number.
 
@@ -63,6 +65,8 @@ class HopperWgmmaPlan(Plan):
         self.require("block_m", range(8, TALLEST[self.warpgroups].without + 1, 8))
         self.require("split_k", (1, 2, 4, 8))
         self.require("fused", (False, True))
+        can_stream = self.block_n == 128 and not self.splits and not self.fused
+        self.require("stream_k", (False, True) if can_stream else (False,))
         self.require("stages", (0, *range(2, MOST_STAGES + 1)))
 
     @property
@@ -110,6 +114,12 @@ class HopperWgmmaPlan(Plan):
             arguments["tile_count"] = arguments["tile_experts"] = arguments["tile_rows"] = None
         tiles, rows = down * ceil_div(n, self.block_n), m // top_k
         clusters = tiles if self.splits else min(tiles, gpu.processors)
+        arguments["CLAIMS"] = bool(experts) and not self.fused and not self.splits and not self.stream_k
+        arguments["partials_start"] = None
+        size = COUNTERS_BYTES.value + down * common.tile_bytes
+        if self.stream_k:
+            clusters, arguments["partials_start"] = gpu.processors, size
+            size += clusters * common.partial_bytes
         arguments["launch_pdl"] = bool(experts) or not self.fused
         gemm = Launch(hopper_wgmma_gemm, (clusters,), tensors, arguments)
         if copied:
@@ -127,7 +137,7 @@ class HopperWgmmaPlan(Plan):
         blocks = ceil_div(rows * ceil_div(k, sharers * QUANTIZE_K) * sharers, QUANTIZING_WARPS)
         spare = common.prefetch_blocks if down == 1 and not experts else 0  # With more rows, DRAM is not the bound.
         quantize = Launch(hopper_quantize, (blocks + spare,), tensors, arguments)
-        return Schedule((quantize, gemm), (Scratch("a_tiles", (down, common.tile_bytes), torch.uint8),))
+        return Schedule((quantize, gemm), (Scratch("a_tiles", (size,), torch.uint8),))
 
     def split_steps(self, k: int, bits: int) -> int:
         """The stages in one block's part of K. Sums that are promoted together must lie under one factor of A."""
@@ -157,6 +167,8 @@ class HopperWgmmaPlan(Plan):
             "BLOCK_N": self.block_n,
             "INTERLEAVE": self.interleave,
             "SPLIT_K": self.split_k,
+            "STREAM_K": self.stream_k,
+            "CLAIMS": False,
             "RESIDENT": steps if self.fused and not gathers else 0,
             "STAGE_K": stage_k,
             "STAGES": self.stages or min(usual * 256 // stage_k, MOST_STAGES),
@@ -172,7 +184,7 @@ class HopperWgmmaPlan(Plan):
         gemm |= {"REGISTERS": registers, "maxnreg": registers, "num_warps": 8 if self.warpgroups == 1 else 16}
         gemm |= {"num_ctas": self.split_k}
         if self.fused:
-            return Arguments(gemm, {}, 0, 0)
+            return Arguments(gemm, {}, 0, 0, 0)
         quantize: dict[str, Any] = {
             "n": n,
             "k": k,
@@ -187,4 +199,4 @@ class HopperWgmmaPlan(Plan):
         most = PREFETCH_LINES if n * k // 2 > SHORT_GEMM_BYTES else FEWER_LINES
         lines = min(ceil_div(n, 32) * 32 * self.split_k * min(steps, 2 * self.interleave), most)
         size = ceil_div(k, stage_k) * (tile.factor_bytes.value + self.block_m * tile.row_bytes.value)
-        return Arguments(gemm, quantize, size, lines // (32 * QUANTIZING_WARPS))
+        return Arguments(gemm, quantize, size, lines // (32 * QUANTIZING_WARPS), tile.partial_bytes.value)

@@ -29,9 +29,11 @@ from mxfp4_mm.backends.hopper.ptx import (
     barrier_sync,
     divide,
     fence_async_proxy,
+    from_lane,
     instruction,
     keep_loads_above,
     let_next_kernel_start,
+    load_shared,
     mbarrier_arrive,
     mbarrier_init,
     mbarrier_wait,
@@ -45,13 +47,18 @@ from mxfp4_mm.backends.hopper.ptx import (
 from mxfp4_mm.backends.hopper.results import Place, load_addends
 from mxfp4_mm.backends.hopper.schedule import (
     Work,
+    claim_slot,
+    count_tiles,
     locate_tile,
+    own_share,
     rows_in_tile,
     source_row,
     step_range,
+    tile_and_steps,
     tile_range,
 )
 from mxfp4_mm.backends.hopper.split_epilogue import write_split_tile
+from mxfp4_mm.backends.hopper.stream_k import add_sums, announce_sums, blocks_before, leave_sums, scaled
 
 
 @gluon.jit
@@ -114,15 +121,19 @@ def consume(
     source: tl.tuple,
     weights: tl.tuple,
     bias: tl.tensor,
-    out: tl.tensor,
+    outputs: tl.tuple,
     work: Work,
     warp: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     lane = special_register("%laneid")
     position, quantized = (gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(-1)
-    start, tiles, clusters = tile_range(work, TILE)
-    for index in range(start, tiles, clusters):
+    out, a_tiles = outputs
+    tiles = count_tiles(work, TILE)
+    turn, turns, clusters = tile_range(tiles, work, TILE)
+    done = gl.to_tensor(0)
+    while turn < turns:
+        index, first, stop = tile_and_steps(turn, tiles, work, TILE)
         tile_row, n0, expert = locate_tile(index, work, TILE)
         rows = rows_in_tile(work, tile_row, lane, TILE)
         if TILE.resident and tile_row != quantized:
@@ -133,13 +144,25 @@ def consume(
         else:
             place = Place(tile_row, rows, n0 + (warp >> 2) * 64, expert, gl.to_tensor(0), warp, lane)
         addends = load_addends(bias, work, place, TILE)
-        sums, factors, position = multiply_tile(shared, position, work, (rows, warp, lane), TILE.block_m, TILE)
+        sums, factors, position = multiply_tile(
+            shared, position, work, (rows, (first, stop), warp, lane), TILE.block_m, TILE
+        )
         if TILE.splits:
             write_split_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
         else:
             # The compilers would work out every address ahead of the loop over tiles, and then spill them.
-            place = Place(tile_row, rows, place.n0, expert, place.turn, warp, opaque(lane, index))
-            write_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
+            place = Place(tile_row, rows, place.n0, expert, place.turn, warp, opaque(lane, turn))
+            if TILE.partial_bytes and stop < work.split_steps:
+                leave_sums(a_tiles + work.partials_start, scaled(sums, factors), 32 * warp + place.lane, TILE)
+            else:
+                if TILE.partial_bytes and first > 0:
+                    others = blocks_before(own_share(tiles, work), work)
+                    sums = add_sums(shared, scaled(sums, factors), position, others, 32 * warp + place.lane, TILE)
+                    factors = gl.to_tensor(1.0), gl.to_tensor(1.0)
+                write_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
+        # The shuffle tells ptxas that all lanes agree.
+        turn = clusters + (from_lane(load_shared(claim_slot(shared, done, TILE), 1)[0], 0) if TILE.claims else turn)
+        done += 1
 
 
 @gluon.jit
@@ -165,7 +188,7 @@ def consumer_registers(at_launch: int, producer: int, warpgroups: int) -> int:
     return (4 * at_launch - producer - 24 * (3 - warpgroups)) // warpgroups // 8 * 8
 
 
-@gluon.jit(do_not_specialize=["m", "n", "k", "split_steps", "top_k", "row_stride", "column_stride"])
+@gluon.jit(do_not_specialize=["m", "n", "k", "split_steps", "top_k", "partials_start", "row_stride", "column_stride"])
 def hopper_wgmma_gemm(
     a: tl.tensor,
     b: tl.tensor,
@@ -181,6 +204,7 @@ def hopper_wgmma_gemm(
     k: tl.tensor,
     split_steps: tl.tensor,
     top_k: tl.tensor,
+    partials_start: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     LIMIT: tl.constexpr,
@@ -196,6 +220,8 @@ def hopper_wgmma_gemm(
     BLOCK_N: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     SPLIT_K: tl.constexpr,
+    STREAM_K: tl.constexpr,
+    CLAIMS: tl.constexpr,
     RESIDENT: tl.constexpr,
     STAGE_K: tl.constexpr,
     STAGES: tl.constexpr,
@@ -217,6 +243,8 @@ def hopper_wgmma_gemm(
         BLOCK_N,
         INTERLEAVE,
         SPLIT_K,
+        STREAM_K,
+        CLAIMS,
         RESIDENT,
         STAGE_K,
         STAGES,
@@ -228,7 +256,7 @@ def hopper_wgmma_gemm(
         if TILE.gate is not None and (GATHERS or RESIDENT):
             await_sort(a, divide(m, top_k)[0] * k, thread)
         let_next_kernel_start()
-    work = Work(m, n, k, split_steps, top_k, tile_count, tile_experts, tile_rows)
+    work = Work(m, n, k, split_steps, top_k, partials_start, tile_count, tile_experts, tile_rows)
     if warp >= 4 * WARPGROUPS:
         if warp < 4 * WARPGROUPS + 4:
             set_up_mbarriers(shared, thread & 127, TILE)
@@ -239,6 +267,8 @@ def hopper_wgmma_gemm(
             produce(shared, (a_tiles, row_stride), (b, scales), work, warp, TILE)
         elif WARPGROUPS == 2:
             instruction(set_registers_code("dec", 24))
+            if STREAM_K and warp == 12:
+                announce_sums(a_tiles, own_share(count_tiles(work, TILE), work), work, TILE)
     else:
         for first in gl.static_range(0, TABLE_ENTRIES, 128 * WARPGROUPS):
             if first + 128 * WARPGROUPS <= TABLE_ENTRIES or first + thread < TABLE_ENTRIES:
@@ -248,4 +278,4 @@ def hopper_wgmma_gemm(
             instruction(set_registers_code("inc", consumer_registers(REGISTERS, PRODUCER_REGISTERS, WARPGROUPS)))
         if tile_count is not None and RESIDENT:
             await_kernel_before()
-        consume(shared, (a, row_stride, column_stride), (b, scales), bias, out, work, warp, TILE)
+        consume(shared, (a, row_stride, column_stride), (b, scales), bias, (out, a_tiles), work, warp, TILE)
