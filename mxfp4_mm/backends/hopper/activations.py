@@ -181,7 +181,9 @@ def prepare_pairs(pairs: tl.tuple, shared: tl.tensor, BITS: tl.constexpr, IS_HAL
 
 
 @gluon.jit
-def store_prepared(prepared: tl.tuple, first: tl.tensor, row: tl.tensor, start: tl.tensor, stages: tl.tuple) -> None:
+def store_prepared(
+    prepared: tl.tuple, first: tl.tensor, row: tl.tensor, start: tl.tensor, stages: tl.tuple, promotes: tl.tensor
+) -> None:
     """Write the elements from `start` on. The rows of stage 0 are at `first`, in global or in shared memory."""
     chunks, factor = prepared
     row_shift, factor_bytes, stage_pitch = stages  # A stage has 2^row_shift bytes of a row.
@@ -191,7 +193,7 @@ def store_prepared(prepared: tl.tuple, first: tl.tensor, row: tl.tensor, start: 
     line = ((row & -8) << row_shift) + (byte & -128) * 8 + (row & 7) * 128
     for c in gl.static_range(len(chunks)):
         store_words(first + (line + (((byte >> 4) + c ^ row) & 7) * 16), chunks[c])
-    if len(chunks) == 1 and byte == 0:
+    if len(chunks) == 1 and (byte == 0) & promotes:
         store_words(first + (4 * row - factor_bytes), (factor,))
 
 
@@ -217,7 +219,7 @@ def sorted_places(pair_places: tl.tensor, row: tl.tensor, m: tl.tensor, top_k: t
     return gl.load(pair_places + (row * top_k + lane), (row < m) & (lane < top_k), -1)
 
 
-SIZES = ["m", "n", "k", "top_k", "block_m", "row_shift", "splits", "part", "row_stride", "column_stride"]
+SIZES = ["m", "n", "k", "top_k", "block_m", "row_shift", "splits", "part", "run", "row_stride", "column_stride"]
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -235,6 +237,7 @@ def hopper_quantize(
     row_shift: tl.tensor,
     splits: tl.tensor,
     part: tl.tensor,
+    run: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     BITS: tl.constexpr,
@@ -264,6 +267,8 @@ def hopper_quantize(
             places = sorted_places(pair_places, row, m, top_k)
         start = span * PROMOTION_K + 16 * lane
         steps, pitch = (k - 1 >> stage_shift) + 1, factor_bytes + (block_m << row_shift)
+        # Scattered words cost as much as lines, so only the last stage of each run, and of K, gets the factor.
+        promotes = ((start >> stage_shift) + 1 & run - 1 == 0) | (start >> stage_shift == steps - 1)
         for slot in range(1 if pair_places is None else top_k):
             place = gl.where(row < m, row, -1) if pair_places is None else from_lane(places, slot)
             if FOLLOWS_SORT:  # No sooner, as the GEMM takes the sort as done, and floods DRAM.
@@ -271,7 +276,7 @@ def hopper_quantize(
             if (place >= 0) & (start >> stage_shift < steps):
                 tile, tile_row = divide(place, block_m)
                 first = a_tiles + (COUNTERS_BYTES + tile * steps * pitch + factor_bytes)
-                store_prepared(prepared, first, tile_row, start, (row_shift, factor_bytes, pitch))
+                store_prepared(prepared, first, tile_row, start, (row_shift, factor_bytes, pitch), promotes)
         if warp == 0:
             for i in gl.static_range(0, COUNTERS_BYTES, 512):
                 store_words(a_tiles + (i + 16 * lane), (gl.to_tensor(0),) * 4)

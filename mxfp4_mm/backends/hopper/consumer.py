@@ -119,13 +119,10 @@ def multiply_rows(
     if not TILE.splits:
         gl.assume(stop > first)
     # A share of stream-K may begin within a span.
-    for run in range(
-        first & -RUN if TILE.partial_bytes else first, stop if TILE.span else gl.minimum(stop, first + 1), RUN
-    ):
-        start, end = (
-            gl.maximum(run, first) if TILE.partial_bytes else run,
-            gl.minimum(run + RUN, stop) if TILE.span else stop,
-        )
+    lowest, limit = first & -RUN if TILE.partial_bytes else first, stop if TILE.span else gl.minimum(stop, first + 1)
+    for run in range(lowest, limit, RUN):
+        start = gl.maximum(run, first) if TILE.partial_bytes else run
+        end = gl.minimum(run + RUN, stop) if TILE.span else stop
         previous, released, a = gl.to_tensor(-1), start, shared
         gl.assume(end > start)
         for step in range(start, end, TILE.interleave):

@@ -38,28 +38,36 @@ class Costs(NamedTuple):
     split: float  # summing a K that warpgroups or blocks split
     split_row: float
     cluster: float  # on top of that, if blocks do
+    stream: float  # stream-K's second start of a tile, and its flags
+    left_kb: float  # of partial sums that a block leaves
+    added_kb: float  # and that one adds
+    idle: float  # The share of an idle SM's time that the others gain, by a higher clock and a freer L2.
 
 
 # Fitted to timings of plans over M, N and K.
 COSTS = Costs(
-    launch=6.42,
-    quantize=1.23,
-    quantize_mb=0.544,
-    written_mb=1.75,
-    l2_mb=187,
-    fused_group=0.661,
-    dram_mb=0.391,
-    tile=0.746,
-    tile_row=0.00692,
-    split=0.401,
-    split_row=0.00523,
-    cluster=0.939,
+    launch=6.87,
+    quantize=1.21,
+    quantize_mb=0.489,
+    written_mb=0.428,
+    l2_mb=20.7,
+    fused_group=0.641,
+    dram_mb=0.382,
+    tile=0.397,
+    tile_row=0.00827,
+    split=0.386,
+    split_row=0.00594,
+    cluster=0.92,
+    stream=1.26,
+    left_kb=0.015,
+    added_kb=0.00885,
+    idle=0.0702,
 )
 LOOP_COSTS = {
-    "fp8": LoopCosts(0.315, 0.000825, 0.102, 0.17, 0.00147, 0.02, 0.0025, 0.00999),
-    "fp8, long span": LoopCosts(0.00311, 0.00353, 0.0806, 0.172, 0.00124, 0.0441, 0.00238, 0.00639),
-    "16 bits": LoopCosts(0.342, 0.00224, 0.0399, 0.22, 0.00262, 0.00131, 0.00453, 0.0105),
-    "16 bits, gathered": LoopCosts(0.204, 0.000905, 0.243, 0.213, 0.00314, 0.00665, 0.00423, 0.0155),
+    "fp8": LoopCosts(0.29, 0.0013, 0.0948, 0.164, 0.0016, 0.02, 0.00229, 0.00795),
+    "fp8, long span": LoopCosts(0.00306, 0.00254, 0.113, 0.162, 0.00129, 0.0484, 0.00243, 0.00501),
+    "16 bits": LoopCosts(0.341, 0.00214, 0.041, 0.229, 0.00252, 0.000318, 0.00456, 0.0104),
+    "16 bits, gathered": LoopCosts(0.216, 0.000884, 0.245, 0.209, 0.00324, 0.00215, 0.00397, 0.0155),
 }
 
 
@@ -89,7 +97,7 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     steps = plan.split_steps(k, bits) * plan.stage_k(bits) / 256
 
     step_kb = plan.block_n * 0.136 + (0 if resident else rows * (0.512 if bits == 16 else 0.26))
-    busy = np.minimum(tiles * plan.split_k / gpu.processors, 1)
+    busy = 1 if plan.stream_k else np.minimum(tiles * plan.split_k / gpu.processors, 1)
     further_stages = 256 / plan.stage_k(bits) - 1
     step = smooth_max(
         loop.latency + loop.latency_row * plan.block_m,
@@ -106,4 +114,12 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     else:
         read, written = 2e-6 * m * k, (2e-6 if bits == 16 else 1e-6) * m * k
         head = (c.quantize + c.quantize_mb * read + c.written_mb * written**2 / (written + c.l2_mb)) * (not plan.fused)
-    return c.launch + head + smooth_max(waves * tile + (waves - 1) * again, c.dram_mb * n * k * 17 / 32e6)
+    total, ends = waves * tile + (waves - 1) * again, c.launch + head
+    if plan.stream_k:
+        stages, kb = plan.split_steps(k, bits), plan.block_m * (0.256 if bits == 8 else 0.512)
+        share = np.ceil(tiles * stages / gpu.processors)
+        total += (share / stages - waves) * steps * step
+        waves = share / stages
+        ends += c.stream + kb * (c.left_kb + c.added_kb * np.ceil(stages / share))
+    total *= 1 - c.idle * (1 - tiles * plan.split_k / (waves * gpu.processors))
+    return ends + smooth_max(total, c.dram_mb * n * k * 17 / 32e6)

@@ -1,6 +1,6 @@
 """The wgmma kernel's tile, and its map of shared memory.
 
-    pipeline stages | all of this block's A, if it quantizes that itself | staged results | decode table | mbarriers | claims
+    pipeline stages | this block's A, if it quantizes that | staged results | decode table | mbarriers | claims
 
 A stage holds the codes, their scales and then, unless the block has all of it, A. A stage of A is a float32 factor a
 row, for FP8, and then what wgmma reads: for each 8 rows, 128 bytes of K at a time in the 128-byte swizzle.
@@ -25,7 +25,7 @@ PROMOTION_K = gl.constexpr(512)
 # Bytes of a warpgroup's 64 columns of a row, padded against bank conflicts: as float32 sums, and as results.
 SUMS_PITCH, RESULTS_PITCH = gl.constexpr(256 + 16), gl.constexpr(128 + 16)
 TABLE_ENTRIES = gl.constexpr(512)
-CLAIMS = gl.constexpr(16)  # A ring of tiles' indices. With a short K, the producer is a tile ahead for each stage.
+CLAIM_SLOTS = gl.constexpr(16)  # A ring. With a short K, the producer is a tile ahead for each stage.
 # Prepared A starts with this many bytes of zeros: the count of claimed tiles, or a flag for each block.
 COUNTERS_BYTES = gl.constexpr(1024)
 
@@ -106,7 +106,7 @@ def tile_geometry(
     head = round_up(scales + block_n * 8 + (0 if resident else factor_bytes), 1024)
     stage_bytes = head if resident else head + block_m * row_bytes
     a_pitch = round_up(factor_bytes, 1024) + block_m * row_bytes if resident else stage_bytes
-    room = SHARED_BYTES - resident * a_pitch - 8 * (TABLE_ENTRIES.value + MBARRIERS) - 4 * CLAIMS.value
+    room = SHARED_BYTES - resident * a_pitch - 8 * (TABLE_ENTRIES.value + MBARRIERS) - 4 * CLAIM_SLOTS.value
     staged_row = consumers // 128 * (SUMS_PITCH if splits else RESULTS_PITCH).value
     stages = min(most_stages, (room - (0 if splits else min(block_m, 32) * staged_row)) // stage_bytes)
     stages -= stages % interleave
@@ -121,7 +121,7 @@ def tile_geometry(
     mbarriers = table + 8 * TABLE_ENTRIES.value
     claimed = mbarriers + 8 * MBARRIERS
     partial_bytes = stream_k * block_n * (2 * round_up(block_m, 16) if bits == 8 else 4 * block_m)
-    values = locals() | {"row_shift": row_bytes.bit_length() - 1, "size": claimed + 4 * CLAIMS.value}
+    values = locals() | {"row_shift": row_bytes.bit_length() - 1, "size": claimed + 4 * CLAIM_SLOTS.value}
     return Tile(**{name: gl.constexpr(values[name]) for name in Tile.__annotations__})
 
 

@@ -37,6 +37,7 @@ DENSE_PLANS = [
         for rows in (8, 16, 24, 32, 40, 48, 64, 72, 96)
         for parts in (1, 2, 4)
     ),
+    *(HopperWgmmaPlan(block_m=rows, stream_k=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 257, 8))),
     *FEW_ROWS_PLANS,
 ]
 # The tallest tiles do better to read A as it lies.
@@ -48,10 +49,14 @@ PLANS_FOR_16_BITS = [
 ]
 # Up to the rows that an expert gets on average. Tiles are taller, since routing is uneven and spare rows cost little.
 EXPERTS_PLANS = [
-    (0.5, HopperWgmmaPlan(block_m=8, fused=True)),
     (1.5, HopperWgmmaPlan(block_m=16, stages=6)),
     (8, HopperWgmmaPlan(block_m=32, stages=6)),
     (40, HopperWgmmaPlan(block_m=64, stages=6)),
+]
+# Up to this many pairs in all. With few waves of tiles, a launch more costs less than the last wave's idle SMs.
+FEW_PAIRS_PLANS = [
+    (12, HopperWgmmaPlan(block_m=8, fused=True, stages=6)),
+    (40, HopperWgmmaPlan(block_m=8, stream_k=True, stages=6)),
 ]
 WIDE_128, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (128, 160, 192))
 TALL_EXPERTS_PLANS = {
@@ -95,7 +100,7 @@ def plans_by_rows(problem: Problem) -> tuple[list[int], list[HopperWgmmaPlan]]:
         return np.asarray(losses[chosen].min(axis=0, initial=np.inf))
 
     def best_addition() -> int:
-        return int(np.argmin(np.minimum(losses, loss()) ** 3 @ ROW_WEIGHTS))
+        return int(np.argmin(np.minimum(losses, loss()) ** 2 @ ROW_WEIGHTS))
 
     others = (2 if problem.activation_bits == 8 else 1) + (3 if lanes_plan(problem) else 0)  # of the other kernels
     while len(chosen) + others < MOST_VARIANTS and loss()[ROW_WEIGHTS > 0].max() > 0.015:
@@ -109,13 +114,18 @@ def plans_by_rows(problem: Problem) -> tuple[list[int], list[HopperWgmmaPlan]]:
 
 
 def fitting_experts_plans(problem: Problem) -> list[tuple[float, HopperWgmmaPlan]]:
-    return [each for each in (*EXPERTS_PLANS, *TALL_EXPERTS_PLANS[problem.activation_bits]) if fits(each[1], problem)]
+    """Each with the most pairs that it is for."""
+    by_rows = [*EXPERTS_PLANS, *TALL_EXPERTS_PLANS[problem.activation_bits]]
+    plans = [(min(pairs, problem.experts), plan) for pairs, plan in FEW_PAIRS_PLANS]
+    return [
+        each for each in (*plans, *((rows * problem.experts, plan) for rows, plan in by_rows)) if fits(each[1], problem)
+    ]
 
 
 def experts_plan(problem: Problem) -> HopperWgmmaPlan:
     """If few tiles are to fill the SMs, the experts are estimated as one wide weight."""
     m, n, k = problem.shape
-    plan = next(plan for rows, plan in fitting_experts_plans(problem) if m <= rows * problem.experts)
+    plan = next(plan for pairs, plan in fitting_experts_plans(problem) if m <= pairs)
     hit = min(m, problem.experts)
     rows = ceil_div(m, hit)
     if hit * ceil_div(rows, plan.block_m) * ceil_div(n, plan.block_n) > 1.5 * problem.gpu.processors:

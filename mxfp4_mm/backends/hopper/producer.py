@@ -9,7 +9,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.geometry import COUNTERS_BYTES, PRODUCER_BARRIER, STAGE_BARRIER, mbarrier, next_stage
+from mxfp4_mm.backends.hopper.claims import claim_tile, share_claim
+from mxfp4_mm.backends.hopper.geometry import COUNTERS_BYTES, STAGE_BARRIER, mbarrier, next_stage
 from mxfp4_mm.backends.hopper.ptx import (
     await_copies,
     await_kernel_before,
@@ -17,21 +18,17 @@ from mxfp4_mm.backends.hopper.ptx import (
     bulk_copy,
     copy_async,
     copy_or_zero_async,
-    count_up,
     divide,
     from_lane,
     l2_policy,
-    load_shared,
     mbarrier_arrive_after_copies,
     mbarrier_expect,
     opaque,
     reduce_warp,
     special_register,
-    store_words,
 )
 from mxfp4_mm.backends.hopper.schedule import (
     Work,
-    claim_slot,
     count_tiles,
     expert_weights,
     locate_tile,
@@ -68,17 +65,19 @@ def copy_weights(
     n0, step = place
     PANEL: tl.constexpr = 8 * TILE.stage_k
     AT_ONCE: tl.constexpr = 2048 // PANEL
-    thread = special_register("%tid.x") & 127
+    thread, pitch = special_register("%tid.x") & 127, 8 * work.k
+    if TILE.block_m * TILE.block_n > 160 * 128:  # No registers are left for keeping addresses from step to step.
+        thread, pitch = opaque(thread, step), opaque(pitch, step)
     # ptxas miscompiles a hinted cp.async whose address has a uniform part. It cannot take this one apart.
     to = gl.maximum(shared + stage * TILE.stage_bytes + 16 * thread, thread)
     panel, byte = divide(16 * thread, PANEL)
     if not TILE.gathers:
         byte = swizzled_row(byte >> 4, byte >> 8) * 16
     row, byte = n0 + 16 * panel, step * PANEL + byte
-    rows = gl.where(byte < 8 * work.k, work.n - row, 0)
-    b += (row >> 4) * (8 * work.k) + byte
+    rows = gl.where(byte < pitch, work.n - row, 0)
+    b += (row >> 4) * pitch + byte
     for i in gl.static_range(0, TILE.block_n // 16, AT_ONCE):
-        copy_async(to + i * PANEL, b + i * (8 * work.k), 16 * i < rows, policy)
+        copy_async(to + i * PANEL, b + i * pitch, 16 * i < rows, policy)
     row = n0 + (thread >> 4) * 32
     scales += (row >> 5) * (work.k + 255 & -256) + (step * TILE.stage_k & -256) + (thread & 15) * 16
     copy_async(to + TILE.scales, scales, (thread < TILE.block_n // 2) & (row < work.n), policy)
@@ -128,15 +127,6 @@ def look_up_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tl.tuple:
         expert = gl.load(work.tile_experts + opaque(tile_row, lane))
         pairs = result_row(work, tile_row, gl.minimum(8 * lane, TILE.block_m - 8), TILE)
     return tile_row, n0, expert, pairs
-
-
-@gluon.jit
-def share_claim(slot: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """From the producer's first thread to the others. The consumers read it after this tile's last stage."""
-    if special_register("%tid.x") & 127 == 0:
-        store_words(slot, (index,))
-    barrier_sync(PRODUCER_BARRIER, 128)
-    return load_shared(slot, 1)[0]
 
 
 @gluon.jit
@@ -230,14 +220,14 @@ def produce(
             # Tall tiles differ in height, so they claim late. Short ones need half a tile to hide the latency.
             LATE: tl.constexpr = TILE.block_m > 64
             if not LATE:
-                claim = count_up(a, special_register("%tid.x") & 127)
+                claim = claim_tile(a)
             until = stop - 1 if LATE else stop >> 1
             stage, filled = fill_stages(
                 shared, a, tile, (first, until, early), (stage, filled), policy, work, warp, TILE
             )
             if LATE:
-                claim = count_up(a, special_register("%tid.x") & 127)
-            first, turn = until, share_claim(claim_slot(shared, done, TILE), claim)
+                claim = claim_tile(a)
+            first, turn = until, share_claim(shared, claim, done, TILE)
         turn += clusters
         if work.tile_count is not None:
             upcoming = look_up_tile(gl.minimum(tile_and_steps(turn, tiles, work, TILE)[0], tiles - 1), work, TILE)

@@ -1,4 +1,4 @@
-"""Which tiles a block of the wgmma kernel takes: those of one weight, or of the experts that the sort has listed."""
+"""Which tiles a block of the wgmma kernel takes: those of one weight, or of the experts that a call names."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
-from mxfp4_mm.backends.hopper.geometry import CLAIMS
 from mxfp4_mm.backends.hopper.ptx import divide, reduce_warp, special_register
 
 BAND = gl.constexpr(4)  # Tiles run down this many rows of tiles first, so that a wave's operands stay in L2.
@@ -22,8 +21,9 @@ class Work(NamedTuple):
     split_steps: tl.tensor  # stages in one block's part of K
     top_k: tl.tensor
     partials_start: tl.tensor  # Under stream-K, the blocks' partial sums follow prepared A.
-    tile_count: tl.tensor  # These three are None for one weight.
-    tile_experts: tl.tensor
+    experts: tl.tensor  # Only for one token, whose pairs are not sorted: each is a tile of one row.
+    tile_experts: tl.tensor  # or that token's ids, or None for one weight
+    tile_count: tl.tensor  # These two come from a sort.
     tile_rows: tl.tensor
 
 
@@ -43,13 +43,16 @@ def parts_of(size: tl.tensor, PART: tl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def count_tiles(work: Work, TILE: tl.constexpr) -> tl.tensor:
-    down = parts_of(work.m, TILE.block_m) if work.tile_count is None else gl.load(work.tile_count)
+    if work.tile_count is None:
+        down = parts_of(work.m, TILE.block_m) if work.experts is None else work.m
+    else:
+        down = gl.load(work.tile_count)
     return down * parts_of(work.n, TILE.block_n)
 
 
 @gluon.jit
 def own_share(tiles: tl.tensor, work: Work) -> Share:
-    """All but the last of the full waves stay whole. So with more tiles than blocks, at most two blocks share a tile."""
+    """The last full wave is shared too. So with more tiles than blocks, at most two blocks share a tile."""
     blocks = special_register("%nctaid.x")
     whole = gl.maximum(divide(tiles, blocks)[0] - 1, 0) * blocks
     steps = (tiles - whole) * work.split_steps
@@ -73,7 +76,7 @@ def tile_range(tiles: tl.tensor, work: Work, TILE: tl.constexpr) -> tuple[tl.ten
 def tile_and_steps(
     turn: tl.tensor, tiles: tl.tensor, work: Work, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Without stream-K, a turn is the tile of that index."""
+    """A turn is the tile of that index, but those after the whole tiles go backwards through the block's share."""
     index = turn
     first, stop = step_range(work, TILE)
     if TILE.partial_bytes:
@@ -86,16 +89,10 @@ def tile_and_steps(
 
 
 @gluon.jit
-def claim_slot(shared: tl.tensor, done: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Where the producer tells the consumers the tile that follows the block's first `done` + 1."""
-    return shared + TILE.claimed + 4 * (done & CLAIMS - 1)
-
-
-@gluon.jit
 def locate_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The row of tiles, the first column and the expert."""
     across = parts_of(work.n, TILE.block_n)
-    if work.tile_count is None:
+    if work.tile_experts is None:
         row, column, expert = gl.to_tensor(0), index, gl.to_tensor(0)
         # Under stream-K, a block would read a column's weights twice in turn. This way, two blocks read them at once.
         if TILE.partial_bytes and (work.m <= 2 * TILE.block_m) & (across < special_register("%nctaid.x")):
@@ -107,6 +104,9 @@ def locate_tile(index: tl.tensor, work: Work, TILE: tl.constexpr) -> tuple[tl.te
     else:
         row, column = divide(index, across)
         expert = gl.load(work.tile_experts + row)
+        if work.experts is not None:  # An id that names no expert gets columns past the end, where nothing is read.
+            known = (expert >= 0) & (expert < work.experts)
+            column, expert = gl.where(known, column, across), gl.where(known, expert, 0).to(gl.int32)
     return row, column * TILE.block_n, expert
 
 
@@ -125,20 +125,28 @@ def step_range(work: Work, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def result_row(work: Work, tile_row: tl.tensor, row: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Where a row of a tile goes in the result, or -1."""
     place = tile_row * TILE.block_m + row
-    return gl.where(place < work.m, place, -1) if work.tile_count is None else gl.load(work.tile_rows + place)
+    if work.tile_count is not None:
+        place = gl.load(work.tile_rows + place)
+    elif work.experts is not None:
+        place = gl.where(row == 0, tile_row, -1)
+    else:
+        place = gl.where(place < work.m, place, -1)
+    return place
 
 
 @gluon.jit
 def source_row(work: Work, tile_row: tl.tensor, row: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Which row of A a row of a tile reads, or -1."""
     pair = gl.where(row < TILE.block_m, result_row(work, tile_row, gl.minimum(row, TILE.block_m - 1), TILE), -1)
-    return pair if work.tile_count is None else gl.where(pair >= 0, divide(pair, work.top_k)[0], -1)
+    return pair if work.tile_experts is None else gl.where(pair >= 0, divide(pair, work.top_k)[0], -1)
 
 
 @gluon.jit
 def rows_in_tile(work: Work, tile_row: tl.tensor, lane: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """A tile's valid rows come first."""
-    if work.tile_count is None:
+    if work.experts is not None:
+        rows = gl.to_tensor(1)
+    elif work.tile_count is None:
         rows = gl.minimum(work.m - tile_row * TILE.block_m, TILE.block_m)
     else:
         rows = gl.to_tensor(0)

@@ -1,8 +1,8 @@
 """Stream-K: blocks take equal shares of the last tiles' steps, so that no SM idles through a last wave.
 
-A block goes through its share backwards. If that ends within a tile, it first leaves those partial sums in global memory
-and raises its flag. The block that has the tile's end adds them, in a fixed order. It waits only for lower blocks, which
-have started before it and wait for nothing first, so the blocks need not all run at once.
+A block goes through its share backwards. If that ends within a tile, it first leaves those partial sums in global
+memory and raises its flag. The block that has the tile's end adds them, in a fixed order. It waits only for lower
+blocks, which have started before it and wait for nothing first, so the blocks need not all run at once.
 """
 
 import triton.language as tl

@@ -65,6 +65,7 @@ class HopperWgmmaPlan(Plan):
         self.require("block_m", range(8, TALLEST[self.warpgroups].without + 1, 8))
         self.require("split_k", (1, 2, 4, 8))
         self.require("fused", (False, True))
+        # It needs a spare warpgroup, and a launch before that clears its flags.
         can_stream = self.block_n == 128 and not self.splits and not self.fused
         self.require("stream_k", (False, True) if can_stream else (False,))
         self.require("stages", (0, *range(2, MOST_STAGES + 1)))
@@ -101,14 +102,14 @@ class HopperWgmmaPlan(Plan):
             "row_stride": k if copied else row_stride,
             "column_stride": None if vectors or copied else column_stride,
         }
-        arguments = common.gemm | strides | {"m": m, "top_k": top_k}
+        arguments: dict[str, Any] = common.gemm | strides | {"m": m, "top_k": top_k, "experts": None}
         if gate:
             arguments |= dict(zip(("LIMIT", "ALPHA", "OFFSET"), map(float, gate), strict=True))
         a = "a_rows" if copied else "a"
         tensors: tuple[str, ...] = (a, "b", "scales", "bias", "out", a if self.fused else "a_tiles")
         if experts:
             down = most_tiles(m, experts, self.block_m)
-            tensors += ("tile_count", "tile_experts", "tile_rows")
+            tensors += ("tile_experts", "tile_count", "tile_rows")
         else:
             down = ceil_div(m, self.block_m)
             arguments["tile_count"] = arguments["tile_experts"] = arguments["tile_rows"] = None
@@ -138,6 +139,16 @@ class HopperWgmmaPlan(Plan):
         spare = common.prefetch_blocks if down == 1 and not experts else 0  # With more rows, DRAM is not the bound.
         quantize = Launch(hopper_quantize, (blocks + spare,), tensors, arguments)
         return Schedule((quantize, gemm), (Scratch("a_tiles", (size,), torch.uint8),))
+
+    def prepare_unsorted(self, problem: Problem) -> Schedule | None:
+        """For one token. The first GEMM is then the call's first launch."""
+        # The grid has a row of tiles for each expert that may be named.
+        if not self.fused or self.gathers(problem.activation_bits) or problem.m > problem.experts:
+            return None
+        (gemm,) = self.prepare(problem).steps
+        assert isinstance(gemm, Launch)
+        unsorted = {"experts": problem.experts, "tile_count": None, "tile_rows": None, "launch_pdl": not problem.gate}
+        return Schedule((gemm._replace(tensors=(*gemm.tensors[:-3], "ids"), arguments=gemm.arguments | unsorted),))
 
     def split_steps(self, k: int, bits: int) -> int:
         """The stages in one block's part of K. Sums that are promoted together must lie under one factor of A."""
@@ -191,6 +202,7 @@ class HopperWgmmaPlan(Plan):
             "block_m": self.block_m,
             "splits": self.split_k,
             "part": steps * stage_k,
+            "run": 1 if self.splits or self.stream_k else max(span // stage_k, 1),
             "BITS": bits,
             "SHARERS": max(span // QUANTIZE_K, 1),
             "row_shift": tile.row_shift.value,

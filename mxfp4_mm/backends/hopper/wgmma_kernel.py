@@ -1,6 +1,6 @@
 """Hopper's GEMM for all but the smallest calls: one warpgroup produces, and others decode weights and run wgmma.
 
-Blocks are persistent, unless they split K: among their warpgroups, or among the blocks of a cluster.
+Blocks are persistent, unless they split every tile's K: among their warpgroups, or among the blocks of a cluster.
 With few rows a block quantizes its own A while its first weights arrive. With many, 16-bit A may be read as it lies.
 Otherwise a launch before prepares A once.
 """
@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.activations import lane_start, load_pairs, prepare_pairs, store_prepared
+from mxfp4_mm.backends.hopper.claims import read_claim
 from mxfp4_mm.backends.hopper.consumer import multiply_tile
 from mxfp4_mm.backends.hopper.decode import write_table_entry
 from mxfp4_mm.backends.hopper.epilogue import write_tile
@@ -29,11 +30,9 @@ from mxfp4_mm.backends.hopper.ptx import (
     barrier_sync,
     divide,
     fence_async_proxy,
-    from_lane,
     instruction,
     keep_loads_above,
     let_next_kernel_start,
-    load_shared,
     mbarrier_arrive,
     mbarrier_init,
     mbarrier_wait,
@@ -47,7 +46,6 @@ from mxfp4_mm.backends.hopper.ptx import (
 from mxfp4_mm.backends.hopper.results import Place, load_addends
 from mxfp4_mm.backends.hopper.schedule import (
     Work,
-    claim_slot,
     count_tiles,
     locate_tile,
     own_share,
@@ -110,7 +108,7 @@ def quantize_own_rows(
                 prepared = prepare_pairs(pairs, None, TILE.bits, TILE.is_half)
                 if start < WIDTH:
                     stages = TILE.row_shift, TILE.factor_bytes, TILE.a_pitch
-                    store_prepared(prepared, shared + TILE.a, row, start, stages)
+                    store_prepared(prepared, shared + TILE.a, row, start, stages, True)
     fence_async_proxy()
     sync_consumers(shared, 1, TILE)
 
@@ -144,9 +142,8 @@ def consume(
         else:
             place = Place(tile_row, rows, n0 + (warp >> 2) * 64, expert, gl.to_tensor(0), warp, lane)
         addends = load_addends(bias, work, place, TILE)
-        sums, factors, position = multiply_tile(
-            shared, position, work, (rows, (first, stop), warp, lane), TILE.block_m, TILE
-        )
+        part = rows, (first, stop), warp, lane
+        sums, factors, position = multiply_tile(shared, position, work, part, TILE.block_m, TILE)
         if TILE.splits:
             write_split_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
         else:
@@ -160,8 +157,7 @@ def consume(
                     sums = add_sums(shared, scaled(sums, factors), position, others, 32 * warp + place.lane, TILE)
                     factors = gl.to_tensor(1.0), gl.to_tensor(1.0)
                 write_tile(shared, (sums, factors, addends), (source, weights), out, work, place, TILE)
-        # The shuffle tells ptxas that all lanes agree.
-        turn = clusters + (from_lane(load_shared(claim_slot(shared, done, TILE), 1)[0], 0) if TILE.claims else turn)
+        turn = clusters + (read_claim(shared, done, TILE) if TILE.claims else turn)
         done += 1
 
 
@@ -188,7 +184,19 @@ def consumer_registers(at_launch: int, producer: int, warpgroups: int) -> int:
     return (4 * at_launch - producer - 24 * (3 - warpgroups)) // warpgroups // 8 * 8
 
 
-@gluon.jit(do_not_specialize=["m", "n", "k", "split_steps", "top_k", "partials_start", "row_stride", "column_stride"])
+@gluon.jit(
+    do_not_specialize=[
+        "m",
+        "n",
+        "k",
+        "split_steps",
+        "top_k",
+        "partials_start",
+        "experts",
+        "row_stride",
+        "column_stride",
+    ]
+)
 def hopper_wgmma_gemm(
     a: tl.tensor,
     b: tl.tensor,
@@ -196,8 +204,8 @@ def hopper_wgmma_gemm(
     bias: tl.tensor,
     out: tl.tensor,
     a_tiles: tl.tensor,
-    tile_count: tl.tensor,
     tile_experts: tl.tensor,
+    tile_count: tl.tensor,
     tile_rows: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -205,6 +213,7 @@ def hopper_wgmma_gemm(
     split_steps: tl.tensor,
     top_k: tl.tensor,
     partials_start: tl.tensor,
+    experts: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     LIMIT: tl.constexpr,
@@ -252,11 +261,11 @@ def hopper_wgmma_gemm(
     WARPGROUPS: tl.constexpr = TILE.consumers // 128
     PRODUCER_REGISTERS: tl.constexpr = producer_registers(TILE)
     shared, thread, warp = reserve_shared(TILE.size), special_register("%tid.x"), warp_index()
-    if tile_count is not None:
+    if tile_experts is not None:
         if TILE.gate is not None and (GATHERS or RESIDENT):
             await_sort(a, divide(m, top_k)[0] * k, thread)
         let_next_kernel_start()
-    work = Work(m, n, k, split_steps, top_k, partials_start, tile_count, tile_experts, tile_rows)
+    work = Work(m, n, k, split_steps, top_k, partials_start, experts, tile_experts, tile_count, tile_rows)
     if warp >= 4 * WARPGROUPS:
         if warp < 4 * WARPGROUPS + 4:
             set_up_mbarriers(shared, thread & 127, TILE)
@@ -276,6 +285,6 @@ def hopper_wgmma_gemm(
         barrier_sync(0, TILE.consumers + 128)
         if WARPGROUPS > 1:
             instruction(set_registers_code("inc", consumer_registers(REGISTERS, PRODUCER_REGISTERS, WARPGROUPS)))
-        if tile_count is not None and RESIDENT:
+        if tile_experts is not None and RESIDENT:
             await_kernel_before()
         consume(shared, (a, row_stride, column_stride), (b, scales), bias, (out, a_tiles), work, warp, TILE)

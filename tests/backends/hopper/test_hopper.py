@@ -27,12 +27,14 @@ WGMMA_PLANS = [
     HopperWgmmaPlan(block_m=16, block_n=64, interleave=3, split_k=4, fused=True),
     HopperWgmmaPlan(block_m=8, split_k=8, fused=True),
     HopperWgmmaPlan(block_m=8, block_n=64, fused=True),
+    HopperWgmmaPlan(block_m=136, stream_k=True),
 ]
 # Those with totals in bfloat16 for 8 bits, and the shorter stages. With 16 bits, the fused ones read A as it lies.
 WIDER_PLANS = [
     *((plan, bits) for plan in WGMMA_PLANS for bits in (8, 16)),
     *((HopperWgmmaPlan(block_m=256), bits) for bits in (8, 16)),
     (HopperWgmmaPlan(block_m=160, block_n=192), 8),
+    (HopperWgmmaPlan(block_m=256, stream_k=True), 8),
     (HopperWgmmaPlan(block_m=256, fused=True), 16),
     (HopperWgmmaPlan(block_m=136, block_n=192, fused=True), 16),
     (HopperWgmmaPlan(block_m=24, block_n=64, interleave=2, split_k=2, fused=True), 16),
@@ -144,6 +146,39 @@ def test_ragged_waves_of_tiles_keep_each_spans_factor(plan):
     assert ((output - expected).abs() <= expected.abs().amax(1, keepdim=True) / 128).all()
 
 
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("m", [130, 270, 700, 1500, 3300], ids=lambda m: f"ragged {m}" if m == 1500 else str(m))
+def test_stream_k_shares_any_number_of_tiles(m, bits):
+    """From many blocks a tile to whole waves first. Each span of A has a factor of its own."""
+    a, (codes, scales) = random_matrix(m, K, 0, "cuda"), mxfp4_mm.quantize(random_matrix(24 * N, K, 1, "cuda"))
+    a *= 2.0 ** (20 + torch.arange(K, device="cuda") // 512 % 3)
+    output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), 24 * N, bits, WGMMA_PLANS[8])
+    rounded = reference.dequantize(*reference.quantize(a)) if bits == 4 else a.double()
+    assert_rows_close(output, (rounded @ reference.dequantize(codes, scales).T).cpu(), 0.04 if bits == 8 else 0.003)
+
+
+def test_stream_k_in_graphs_that_compete_for_the_sms():
+    """A replay must not trust the flags or the partial sums of the one before."""
+    codes, scales = mxfp4_mm.quantize(random_matrix(24 * N, K, 1, "cuda"))
+    weights, streams = (shuffle_codes(codes), shuffle_scales(scales)), [torch.cuda.Stream(-i) for i in range(2)]
+    inputs = [random_matrix(M, K, seed, "cuda") for seed in range(3)]
+    expected = [gemm(Operands(a, *weights), 24 * N, 4, WGMMA_PLANS[8]) for a in inputs]
+    replays, outputs = [], []
+    for stream in streams:
+        a, graph = inputs[0].clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            replays.append((stream, graph, a, gemm(Operands(a, *weights), 24 * N, 4, WGMMA_PLANS[8])))
+    torch.cuda.synchronize()
+    for i in range(60):
+        stream, graph, a, output = replays[i % 2]
+        with torch.cuda.stream(stream):
+            a.copy_(inputs[i % 3])
+            graph.replay()
+            outputs.append(output.clone())
+    torch.cuda.synchronize()
+    assert all(torch.equal(output, expected[i % 3]) for i, output in enumerate(outputs))
+
+
 @pytest.mark.parametrize("plan", [HopperWgmmaPlan(block_m=256), WGMMA_PLANS[0], WGMMA_PLANS[4]], ids=str)
 def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
     a, b = (random_matrix(rows, 28672, seed, "cuda").abs() for seed, rows in enumerate((M, N)))
@@ -159,6 +194,9 @@ def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
         (HopperWgmmaPlan(block_m=160, block_n=192), 8),
         (HopperWgmmaPlan(block_m=192, block_n=192), 16),
         (HopperWgmmaPlan(block_m=16, stages=6), 16),
+        (HopperWgmmaPlan(block_m=8, stream_k=True, stages=6), 8),
+        (HopperWgmmaPlan(block_m=64, stream_k=True), 4),
+        (HopperWgmmaPlan(block_m=32, fused=True), 16),
         (HopperWgmmaPlan(block_m=8, fused=True), 8),
         (HopperWgmmaPlan(block_m=8, block_n=192, split_k=2, fused=True), 16),
     ],
@@ -175,6 +213,32 @@ def test_ragged_experts_of_every_height(force_plan, plan, bits):
     assert_rows_close(
         output, layer.expected(x, ids, weights, 4 if bits == 4 else 16), {4: 0.04, 8: 0.1, 16: 0.004}[bits]
     )
+
+
+def test_ragged_experts_whose_claims_run_many_tiles_ahead(force_plan):
+    """A tile is one stage, and each block takes more tiles than the ring of claims has places."""
+    layer, ids = Layer(5, 160, 96, Gate(1.5, 1.702, 1.0)), torch.arange(20000).view(-1, 2) % 5
+    x, weights = random_matrix(len(ids), 160, 0), torch.ones(ids.shape)
+    force_plan(lambda backend, problem: HopperWgmmaPlan(block_m=8, stages=10))
+    output = experts_gemm(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, 16)
+    assert_rows_close(output, layer.expected(x, ids, weights, 16), 0.008)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("plan", [WGMMA_PLANS[5], WGMMA_PLANS[7]], ids=str)
+def test_one_tokens_ragged_experts_are_taken_from_its_ids(force_plan, plan, dtype):
+    layer, x = Layer(5, 1312, 544, Gate(1.5, 1.702, 1.0)), random_matrix(1, 1312, 0)
+    force_plan(lambda backend, problem: plan)
+
+    def run(*ids):
+        ids, weights = torch.tensor([ids], dtype=dtype), torch.linspace(1, 2, len(ids))[None]
+        output = experts_gemm(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, 16)
+        return output, layer.expected(x, ids, weights, 16)
+
+    for ids in ((3,), (4, 0, 2, 1), (2, -1, 2, 4), (-1, -1), (0, 1, 2, 3) * 4):
+        assert_rows_close(*run(*ids), 0.004)
+    for unknown in (5, -2, torch.iinfo(dtype).max // 2 + 2):
+        assert run(1, unknown)[0].isnan().all()
 
 
 @pytest.mark.parametrize("k", [512, 2048, 28672])

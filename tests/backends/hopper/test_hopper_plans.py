@@ -11,6 +11,8 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+from mxfp4_mm.backends.common.experts import Gate
+from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.common.experts_sort import most_tiles
 from mxfp4_mm.backends.hopper.costs import estimate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
@@ -87,6 +89,8 @@ def test_the_tuner_has_candidates_that_fit_a_grid(shape):
 def test_tiles_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="'interleave' of the hopper_wgmma kernel"):
         HopperWgmmaPlan(block_m=16, interleave=2)
+    with pytest.raises(ValueError, match="'stream_k' of the hopper_wgmma kernel"):
+        HopperWgmmaPlan(block_m=16, fused=True, stream_k=True)
     with pytest.raises(ValueError, match="'share' of the hopper_lanes kernel"):
         HopperLanesPlan(block_m=16, block_n=16, warps=8, share=2)
     with pytest.raises(ValueError, match="does not fit in an SM with K = 65536"):
@@ -105,6 +109,14 @@ def test_experts_have_a_plan_whose_padding_grows_with_the_pairs(bits, experts, n
         plan = HOPPER_BACKEND.choose(problem)
         assert min(plan.prepare(problem).steps[-1].grid) >= 1
         assert most_tiles(m, experts, plan.block_m) * plan.block_m <= 33 * m + 128
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (2, 4)])
+def test_one_token_needs_no_sort(tokens, launches):
+    gate_up = Problem(4 * tokens, 5760, 2880, H100, activation_bits=16, experts=32, top_k=4, gate=Gate(7.0, 1.7, 1.0))
+    down = gate_up._replace(n=2880, top_k=1, gate=None)
+    steps = experts_schedule(gate_up, down, HOPPER_BACKEND.choose).steps
+    assert [step.arguments["launch_pdl"] for step in steps] == [False] + [True] * (launches - 1)
 
 
 def test_a_kernels_key_in_tritons_cache_is_the_same_whichever_runs_first():
