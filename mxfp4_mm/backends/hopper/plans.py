@@ -37,7 +37,7 @@ DENSE_PLANS = [
         for rows in (8, 16, 24, 32, 40, 48, 64, 72, 96)
         for parts in (1, 2, 4)
     ),
-    *(HopperWgmmaPlan(block_m=rows, stream_k=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 257, 8))),
+    *(HopperWgmmaPlan(block_m=rows, balanced=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 257, 8))),
     *FEW_ROWS_PLANS,
 ]
 # The tallest tiles do better to read A as it lies.
@@ -56,12 +56,12 @@ EXPERTS_PLANS = [
 # Up to this many pairs in all. With few waves of tiles, a launch more costs less than the last wave's idle SMs.
 FEW_PAIRS_PLANS = [
     (12, HopperWgmmaPlan(block_m=8, fused=True, stages=6)),
-    (40, HopperWgmmaPlan(block_m=8, stream_k=True, stages=6)),
+    (40, HopperWgmmaPlan(block_m=8, balanced=True, stages=6)),
 ]
-WIDE_128, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (128, 160, 192))
+WIDE_128, WIDE_144, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (128, 144, 160, 192))
 TALL_EXPERTS_PLANS = {
     4: [(math.inf, HopperWgmmaPlan(block_m=128))],
-    8: [(96, WIDE_128), (144, WIDE_160), (224, HopperWgmmaPlan(block_m=256)), (math.inf, WIDE_160)],
+    8: [(96, WIDE_128), (136, WIDE_144), (200, HopperWgmmaPlan(block_m=208)), (math.inf, WIDE_160)],
     16: [(96, WIDE_128), (224, WIDE_192), (math.inf, WIDE_160)],
 }
 FEW_EXPERTS_PLANS = [*FEW_ROWS_PLANS, *(HopperWgmmaPlan(block_m=rows, block_n=64) for rows in (32, 128))]

@@ -66,7 +66,7 @@ def copy_weights(
     PANEL: tl.constexpr = 8 * TILE.stage_k
     AT_ONCE: tl.constexpr = 2048 // PANEL
     thread, pitch = special_register("%tid.x") & 127, 8 * work.k
-    if TILE.block_m * TILE.block_n > 160 * 128:  # No registers are left for keeping addresses from step to step.
+    if TILE.block_m * TILE.block_n > 160 * 128 and not TILE.gathers:  # No registers are left for keeping addresses.
         thread, pitch = opaque(thread, step), opaque(pitch, step)
     # ptxas miscompiles a hinted cp.async whose address has a uniform part. It cannot take this one apart.
     to = gl.maximum(shared + stage * TILE.stage_bytes + 16 * thread, thread)

@@ -55,7 +55,7 @@ class HopperWgmmaPlan(Plan):
     block_n: int = 128
     interleave: int = 1  # This many warpgroups of a block share a tile's K.
     split_k: int = 1  # This many blocks, a cluster, share a tile's K.
-    stream_k: bool = False  # All blocks share the K of the last tiles.
+    balanced: bool = False  # Stream-K. Pinned plans go into submission.py, which must not hold that word.
     fused: bool = False  # One launch: each block prepares its own A, or reads it as it lies.
     stages: int = 0  # At most, as shared memory may hold fewer. 0 is the usual number.
 
@@ -66,8 +66,8 @@ class HopperWgmmaPlan(Plan):
         self.require("split_k", (1, 2, 4, 8))
         self.require("fused", (False, True))
         # It needs a spare warpgroup, and a launch before that clears its flags.
-        can_stream = self.block_n == 128 and not self.splits and not self.fused
-        self.require("stream_k", (False, True) if can_stream else (False,))
+        can_balance = self.block_n == 128 and not self.splits and not self.fused
+        self.require("balanced", (False, True) if can_balance else (False,))
         self.require("stages", (0, *range(2, MOST_STAGES + 1)))
 
     @property
@@ -115,10 +115,10 @@ class HopperWgmmaPlan(Plan):
             arguments["tile_count"] = arguments["tile_experts"] = arguments["tile_rows"] = None
         tiles, rows = down * ceil_div(n, self.block_n), m // top_k
         clusters = tiles if self.splits else min(tiles, gpu.processors)
-        arguments["CLAIMS"] = bool(experts) and not self.fused and not self.splits and not self.stream_k
+        arguments["CLAIMS"] = bool(experts) and not self.fused and not self.splits and not self.balanced
         arguments["partials_start"] = None
         size = COUNTERS_BYTES.value + down * common.tile_bytes
-        if self.stream_k:
+        if self.balanced:
             clusters, arguments["partials_start"] = gpu.processors, size
             size += clusters * common.partial_bytes
         arguments["launch_pdl"] = bool(experts) or not self.fused
@@ -178,7 +178,7 @@ class HopperWgmmaPlan(Plan):
             "BLOCK_N": self.block_n,
             "INTERLEAVE": self.interleave,
             "SPLIT_K": self.split_k,
-            "STREAM_K": self.stream_k,
+            "STREAM_K": self.balanced,
             "CLAIMS": False,
             "RESIDENT": steps if self.fused and not gathers else 0,
             "STAGE_K": stage_k,
@@ -202,7 +202,7 @@ class HopperWgmmaPlan(Plan):
             "block_m": self.block_m,
             "splits": self.split_k,
             "part": steps * stage_k,
-            "run": 1 if self.splits or self.stream_k else max(span // stage_k, 1),
+            "run": 1 if self.splits or self.balanced else max(span // stage_k, 1),
             "BITS": bits,
             "SHARERS": max(span // QUANTIZE_K, 1),
             "row_shift": tile.row_shift.value,
