@@ -128,7 +128,11 @@ def test_up_to_256_rows_the_only_temporaries_are_quantized_a_and_partial_sums(gp
     for m, n, k in [*SHAPE_SETS["tests"], *SHAPE_SETS["ranked"], *SHAPE_SETS["models"], (256, 8192, 8192)]:
         problem = Problem(m, n, k, gpu)
         schedule = backend_for(gpu.arch).choose(problem).prepare(problem)
-        for name, shape, dtype in schedule.scratch:
+        scratch = list(schedule.scratch)
+        if start := getattr(schedule.steps[-1], "arguments", {}).get("partials_start"):  # Stream-K has both in one.
+            name, (size,), dtype = scratch.pop()
+            scratch += [(name, (start,), dtype), ("partials", ((size - start) // 4,), torch.float32)]
+        for name, shape, dtype in scratch:
             size = torch.Size(shape).numel()
             like_a = size * dtype.itemsize <= 2 * (m + 128) * (k + 512)
             partial_sums = dtype == torch.float32 and size <= 32 * (m + 16) * (n + 256)
