@@ -267,7 +267,7 @@ def hopper_quantize(
             places = sorted_places(pair_places, row, m, top_k)
         start = span * PROMOTION_K + 16 * lane
         steps, pitch = (k - 1 >> stage_shift) + 1, factor_bytes + (block_m << row_shift)
-        # Scattered words cost as much as lines, so only the last stage of each run, and of K, gets the factor.
+        # Each factor is a write to L2 of its own, so only the last stage of each run, and of K, gets the factor.
         promotes = ((start >> stage_shift) + 1 & run - 1 == 0) | (start >> stage_shift == steps - 1)
         for slot in range(1 if pair_places is None else top_k):
             place = gl.where(row < m, row, -1) if pair_places is None else from_lane(places, slot)
