@@ -155,7 +155,7 @@ def test_ordinary_calls_beyond_2_gib(shape, tokens):
     codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cuda")
     scales = torch.randint(120, 123, (n, k // 32), dtype=torch.uint8, device="cuda")
     x = torch.empty(m, tokens, k, dtype=torch.bfloat16, device="cuda")[:, -1].normal_()
-    output = mxfp4_mm.linear(x, mxfp4_mm.pack(codes, scales))
+    output = mxfp4_mm.linear(x, mxfp4_mm.pack(codes, scales), activation_bits=4)
     weight = mxfp4_mm.dequantize(codes, scales).float()
     for rows, result in zip(x.split(1024), output.split(1024), strict=True):
         assert_right(result, (mxfp4_mm.dequantize(*mxfp4_mm.quantize(rows)).float() @ weight.T).bfloat16())
@@ -173,12 +173,12 @@ layers = [mxfp4_mm.pack(*mxfp4_mm.quantize(torch.randn(64 * i, 512).to(x))) for 
 together = threading.Barrier(4, timeout=100)
 
 def run(m):
-    return [(together.wait(), mxfp4_mm.linear(x[:m], layer))[1] for layer in layers]
+    return [(together.wait(), mxfp4_mm.linear(x[:m], layer, activation_bits=4))[1] for layer in layers]
 
 with ThreadPoolExecutor(4) as threads:
     for m, outputs in enumerate(threads.map(run, range(1, 5)), start=1):
         for layer, output in zip(layers, outputs):
-            assert torch.equal(output, mxfp4_mm.linear(x[:m], layer))
+            assert torch.equal(output, mxfp4_mm.linear(x[:m], layer, activation_bits=4))
 """
 
 

@@ -1,6 +1,7 @@
 """Imports point one way: down LAYERS."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -13,7 +14,9 @@ PACKAGE = Path(__file__).parent.parent / "mxfp4_mm"
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"__init__", "integrations"},
+    {"__init__"},
+    {"integrations"},
+    {"warming"},
     {"layer", "weights", "handoff", "upload"},
     {"nn"},
     {"dispatch_experts"},
@@ -44,12 +47,21 @@ def test_imports_point_down():
     for path in FILES:
         own = path.relative_to(PACKAGE).with_suffix("").parts
         for module in imported_modules(path):
-            # The package exports the transformers integration, and the vLLM plugin is built on the package.
-            exported = own[0] == "__init__" and module[0] == "integrations"
-            plugin = own[0] == "integrations" and own[1].startswith("vllm") and module[0] == "__init__"
-            assert module[0] == own[0] or exported or plugin or DEPTH[module[0]] > DEPTH[own[0]], (path, module)
+            assert module[0] == own[0] or DEPTH[module[0]] > DEPTH[own[0]], (path, module)
             if module[0] == own[0] == "backends":
                 assert module[1] in (own[1], "common"), (path, module)
+
+
+def test_the_integrations_have_no_cycle_even_through_imports_inside_functions():
+    imports = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): {
+            node.module for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
+        }
+        for path in FILES
+        if "integrations" in path.parts
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("mxfp4_mm.integrations.vllm.linear") < order.index("mxfp4_mm.integrations.vllm.config")
 
 
 def test_private_names_of_torch_and_triton_are_in_one_module():
@@ -75,7 +87,7 @@ def test_private_attributes_of_torchs_objects_are_in_that_module_too():
     assert found.pop("runtime/compat.py") >= {"_is_param", "_make_wrapper_subclass", "_schema", "_forward_hooks"}
     # A layer overrides three of Module's methods, and every call reads _parameters, as the public route is too slow.
     overridden = {"_apply", "_save_to_state_dict", "_load_from_state_dict"}
-    assert found == {"nn/module.py": {*overridden, "_parameters"}, "nn/layer.py": {"_parameters"}}
+    assert found == {"nn/module.py": {*overridden, "_parameters"}, "layer.py": {"_parameters"}}
 
 
 @pytest.mark.parametrize("absent", ["mxfp4_mm.backends.(hopper|gfx950|portable)|transformers|vllm"])

@@ -12,7 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, matrices, obstacle, quantized_layer
-from mxfp4_mm.integrations.schemes import check_bits
+from mxfp4_mm.nn.activations import checked_bits
 from mxfp4_mm.runtime.compat import has_forward_hooks
 
 HEAD_NAMES = {"classifier", "head", "lm_head", "output"}
@@ -43,10 +43,10 @@ def convert(
 
     `skip` names more to leave, by any run of a name's parts, with wildcards: "down_proj", "layers.0", "layers.*.mlp".
     """
-    check_bits(activation_bits)
+    activation_bits = checked_bits(activation_bits)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if is_dense(model) or is_experts(model):
+    if is_dense(model) or is_experts(model) or isinstance(model, Layer):
         raise TypeError("model is a single layer, which cannot be replaced in place: use MXFP4Linear.from_linear")
     pretrained = is_pretrained(model)
     if pretrained:

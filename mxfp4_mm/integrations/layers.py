@@ -6,10 +6,8 @@ import torch
 from torch import nn
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
-from mxfp4_mm.nn.experts import MXFP4Experts
-from mxfp4_mm.nn.gate import SwiGLU
-from mxfp4_mm.nn.layer import MXFP4Linear
-from mxfp4_mm.nn.weights import quantize
+from mxfp4_mm.layer import MXFP4Experts, MXFP4Linear, SwiGLU
+from mxfp4_mm.nn.quantize import quantize
 
 Layer = MXFP4Linear | MXFP4Experts
 EXPERT_WEIGHTS, EXPERT_BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
@@ -20,7 +18,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_dense(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    """A linear layer with float weights."""
+    return (isinstance(module, nn.Linear) and not isinstance(module, MXFP4Linear)) or is_conv1d(module)
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
+from mxfp4_mm.nn.activations import checked_bits
 
 Config = Mapping[str, Any]
 
@@ -44,7 +45,7 @@ class Scheme:
 def read_scheme(config: Config, activation_bits: int | None = None) -> Scheme:
     """The scheme of a `quantization_config`. `activation_bits` replaces the mode of every MXFP4 layer."""
     if activation_bits is not None:
-        check_bits(activation_bits)
+        activation_bits = checked_bits(activation_bits)
     method = config.get("quant_method")
     if method == "torchao":
         raise refusal("torchao stores its scales swizzled for NVIDIA's tensor cores, and rounds activations otherwise")
@@ -57,11 +58,6 @@ def read_scheme(config: Config, activation_bits: int | None = None) -> Scheme:
     if not any(rule.bits for rule in rules):
         raise refusal("its quantization_config names no MXFP4 layer")
     return Scheme(method, rules)
-
-
-def check_bits(activation_bits: object) -> None:
-    if activation_bits not in (4, 8, 16):
-        raise ValueError(f"activation_bits must be 4, 8 or 16, got {activation_bits!r}")
 
 
 def refusal(cause: str) -> ValueError:
@@ -78,8 +74,7 @@ def gpt_oss_rules(config: Config, override: int | None) -> Iterator[Rule]:
     """Only experts are MXFP4. The format has no word for activations: `activation_bits` is our own key."""
     for pattern in config.get("modules_to_not_convert") or ():
         yield Rule(re.compile(rf"(.*\.)?{pattern}(\.|$)"), None)
-    bits = override or config.get("activation_bits", 16)
-    check_bits(bits)
+    bits = override or checked_bits(config.get("activation_bits", 16))
     yield Rule(re.compile(r"(.*\.)?experts(\.|$)"), bits)
 
 

@@ -1,1 +1,1 @@
-"""What torch programs call: linear, the layers, their operators and packed weights."""
+"""What lies beneath `linear` and the layers: their checks, torch operators and packed parameters."""

@@ -9,9 +9,9 @@ from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype, check_tensor
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, checked_bits
 from mxfp4_mm.nn.gemm import experts_gemm
+from mxfp4_mm.nn.layout import Layout
 from mxfp4_mm.nn.op import backward, remember_shapes
-from mxfp4_mm.nn.parameters import StackedScales
-from mxfp4_mm.nn.weights import FLOAT_DTYPES
+from mxfp4_mm.nn.quantize import FLOAT_DTYPES
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 16
 
@@ -67,9 +67,9 @@ def experts_op(
     e, h, i = len(up), 2 * up.shape[2], up.shape[1] // 2
     for name, stack, shape in (
         ("up", up, (e, 2 * i, h // 2)),
-        ("up_scales", up_scales, StackedScales.packed_shape((e, 2 * i, h // GROUP_SIZE))),
+        ("up_scales", up_scales, Layout(scales=True).packed_shape((e, 2 * i, h // GROUP_SIZE))),
         ("down", down, (e, h, i // 2)),
-        ("down_scales", down_scales, StackedScales.packed_shape((e, h, i // GROUP_SIZE))),
+        ("down_scales", down_scales, Layout(scales=True).packed_shape((e, h, i // GROUP_SIZE))),
     ):
         check_tensor(name, stack, (torch.uint8,), shape, x.device)
         if not stack.is_contiguous() or stack.data_ptr() % 16:

@@ -1,34 +1,14 @@
-"""The linear function: checks its arguments, then calls the GEMM directly or as a torch operator."""
+"""What `linear` and MXFP4Linear share: check the input, then call the GEMM directly or as a torch operator."""
 
 import math
 
 import torch
 
 from mxfp4_mm.formats.validate import check_dtype, check_tensor
-from mxfp4_mm.nn.activations import (
-    ACTIVATION_BITS,
-    ACTIVATION_DTYPES,
-    autocast,
-    autocast_dtype,
-    checked_bits,
-    needs_operator,
-)
+from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, autocast, autocast_dtype, needs_operator
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.op import linear_op
-from mxfp4_mm.nn.weights import PackedWeight
 from mxfp4_mm.runtime.problem import Operands
-
-
-def linear(
-    x: torch.Tensor, packed: PackedWeight, bias: torch.Tensor | None = None, *, activation_bits: int = 4
-) -> torch.Tensor:
-    """x @ weight.T + bias, with x rounded to 4 or 8 bits or left at 16: [..., K] to a new [..., N]. For inference."""
-    if not isinstance(packed, PackedWeight):
-        raise TypeError(f"packed must be the result of mxfp4_mm.pack(codes, scales), got {type(packed).__name__}")
-    if type(activation_bits) is not int or activation_bits not in ACTIVATION_BITS:
-        activation_bits = checked_bits(activation_bits)
-    n, k = packed.shape
-    return shuffled_linear(x, packed._codes, packed._scales, n, k, bias, activation_bits)
 
 
 def shuffled_linear(

@@ -1,7 +1,5 @@
 """What both layers share: assigning, moving, saving, loading and pickling their packed parameters."""
 
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -13,13 +11,16 @@ from torch import nn
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_tensor
 from mxfp4_mm.nn.activations import checked_bits
-from mxfp4_mm.nn.parameters import Shuffled, plain
-from mxfp4_mm.nn.weights import FLOAT_DTYPES
-from mxfp4_mm.runtime.compat import load_pre_hooks, without_load_pre_hooks
+from mxfp4_mm.nn.layout import Layout
+from mxfp4_mm.nn.parameters import PackedParameter, plain
+from mxfp4_mm.nn.quantize import FLOAT_DTYPES
+
+# What the first release's pickles leave out, as it had no choice of either.
+FIRST_RELEASE = {"activation_bits": 4, "_dtype": torch.bfloat16}
 
 
 class Slot(NamedTuple):
-    kind: type[Shuffled]
+    layout: Layout
     shape: tuple[int, ...]
     pickled_as: str
 
@@ -34,19 +35,14 @@ def checked_size(name: str, size: int, grouped: bool = False) -> int:
     return int(size)
 
 
-def loading_strictly() -> bool:
-    """Whether a missing key will raise. torch tells every module that it will, so ask the caller's frame."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(frame.f_code is nn.Module.load_state_dict.__code__ and frame.f_locals["strict"] for frame in frames)
-
-
 class PackedModule(nn.Module):
-    """A layer whose codes and scales are Shuffled parameters, under the keys of its state dict."""
+    """A layer whose codes and scales are PackedParameters, under the keys of its state dict."""
 
-    activation_bits: int = 4  # Also for pickles that are older than the attribute, as is the next.
-    _dtype: torch.dtype = torch.bfloat16
+    activation_bits: int
+    _dtype: torch.dtype
     _keys: tuple[str, ...]  # of the codes and scales
     _biases: tuple[str, ...]
+    _is_hf_initialized = True  # transformers resets any nn.Linear without this mark.
 
     def _slot(self, key: str) -> Slot:
         raise NotImplementedError
@@ -61,8 +57,9 @@ class PackedModule(nn.Module):
             zeros = torch.zeros(bias_shapes[index], dtype=dtype, device=device) if bias_shapes else None
             self.register_parameter(key, None if zeros is None else nn.Parameter(zeros, requires_grad=False))
         for key in self._keys:
-            kind, shape, _ = self._slot(key)
-            self.register_parameter(key, kind.zeros(shape, device))  # type: ignore[arg-type]
+            layout, shape, _ = self._slot(key)
+            zeros = torch.zeros(layout.packed_shape(shape), dtype=torch.uint8, device=device)
+            self.register_parameter(key, PackedParameter.wrap(zeros, layout, shape))  # type: ignore[arg-type]
 
     def _copy_bias(
         self, key: str, name: str, bias: torch.Tensor | None, shape: tuple[int, ...], device: torch.device
@@ -86,14 +83,22 @@ class PackedModule(nn.Module):
     def _packed(self, key: str) -> torch.Tensor:
         """What the kernels read. torch.func.functional_call lends plain tensors, which are packed for that call."""
         tensor: Any = self._parameters[key]  # Module.__getattr__ would cost more than all of a call's checks.
-        if isinstance(tensor, Shuffled):
+        if isinstance(tensor, PackedParameter) and tensor.packing is not None:
             return tensor.packed
-        kind, shape, _ = self._slot(key)
-        return kind.shuffle(kind.checked(key, tensor, shape))
+        layout, shape, _ = self._slot(key)
+        if not isinstance(tensor, PackedParameter):
+            return layout.shuffle(layout.checked(key, tensor, shape))
+        if torch.compiler.is_compiling():  # A graph cannot change its parameters.
+            return layout.shuffle(tensor.packed)
+        with torch.inference_mode(tensor.packed.is_inference()):  # accelerate loaded it, and left the bytes plain.
+            tensor.packed, tensor.packing = layout.pack(layout.checked(key, tensor.packed, shape)), layout
+        return tensor.packed
 
     def _checked(self, key: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        kind, shape, _ = self._slot(key)
-        return tensor if type(tensor) is kind and tensor.shape == shape else kind.checked(name, plain(tensor), shape)
+        """The tensor itself if it is packed as this key is, or else its plain bytes."""
+        layout, shape, _ = self._slot(key)
+        fits = isinstance(tensor, PackedParameter) and tensor.packing == layout and tensor.shape == shape
+        return tensor if fits else layout.checked(name, plain(tensor), shape)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation_bits":
@@ -101,12 +106,15 @@ class PackedModule(nn.Module):
         if name not in self._keys:
             super().__setattr__(name, value)
             return
-        if isinstance(value, torch.Tensor) and value.dtype in FLOAT_DTYPES and not isinstance(value, Shuffled):
+        if isinstance(value, torch.Tensor) and value.dtype in FLOAT_DTYPES and not isinstance(value, PackedParameter):
             raise TypeError(
                 f"{name} of an {type(self).__name__} takes MXFP4 bytes, got {value.dtype}: use mxfp4_mm.quantize. "
                 "It cannot be tied to an embedding: for such an output head, set config.tie_word_embeddings = False"
             )
-        parameter = self._slot(name).kind(self._checked(name, name, value))
+        layout, shape, _ = self._slot(name)
+        value_bytes = self._checked(name, name, value)
+        packed = value_bytes.packed if isinstance(value_bytes, PackedParameter) else layout.pack(value_bytes)
+        parameter = PackedParameter.wrap(packed, layout, shape)
         parameter.__dict__ = value.__dict__ | parameter.__dict__  # A loader's marks.
         self._parameters[name] = parameter  # type: ignore[assignment]
 
@@ -121,11 +129,13 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """nn.Module would swap the parameters' contents, which it cannot once torch.compile has seen them."""
+        for key in self._keys:
+            self._packed(key)  # Packs what accelerate has loaded: it ends by moving the model.
         with self._without_packed() as hidden:
             super()._apply(fn, recurse)
             for key, old in hidden.items():
                 if (packed := fn(old.packed).to(torch.uint8)) is not old.packed:  # Module.type casts integers too.
-                    hidden[key] = old.wrap(packed, old.shape)
+                    hidden[key] = old.wrap(packed, old.packing, old.shape)
                     hidden[key].__dict__ = old.__dict__ | hidden[key].__dict__
             self._dtype = fn(old.packed.new_empty(0, dtype=self._dtype)).dtype
         return self
@@ -146,46 +156,18 @@ class PackedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Checks all of the layer's tensors before it changes any."""
-        report = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        for hook in load_pre_hooks(self):
-            hook(state_dict, prefix, *report)
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        own = [key for key in (*self._keys, *self._biases) if self._parameters.get(key) is not None]
-        missing = [prefix + key for key in own if prefix + key not in state_dict]
-        given, faults = {}, []
-        for key in own:
-            try:
-                if prefix + key in state_dict:
-                    given[key] = self._checked_entry(key, prefix + key, state_dict[prefix + key], assign)
-            except (TypeError, ValueError) as error:
-                faults.append(str(error))
-        if faults or (missing and given and loading_strictly()):
-            error_msgs += faults
-            missing_keys += missing
-            return
+        """torch loads the tensors. Before that, each form that codes and scales come in becomes the layer's own."""
+        causes, earlier = [], len(error_msgs)
         for key in self._keys:
-            if key not in given:
-                missing_keys.append(prefix + key)
-            elif assign:
-                setattr(self, key, given[key])
-            else:  # In place, so that captured graphs see the new weights.
-                self._slot(key).kind.shuffle_into(self._packed(key), plain(given[key]))
-        rest = {name: tensor for name, tensor in state_dict.items() if name.removeprefix(prefix) not in self._keys}
-        with without_load_pre_hooks(self), self._without_packed():
-            super()._load_from_state_dict(rest, prefix, *report)
-
-    def _checked_entry(self, key: str, name: str, tensor: torch.Tensor, assign: bool) -> torch.Tensor:
-        own: Any = self._parameters[key]
-        if key in self._keys:
-            tensor = self._checked(key, name, tensor)
-        else:
-            check_tensor(name, tensor, (*FLOAT_DTYPES, torch.float64), own.shape, getattr(tensor, "device", own.device))
-        if not assign and own.is_meta and not tensor.is_meta:
-            raise ValueError(f"{name} cannot be copied into a layer on the meta device: pass assign=True")
-        if not assign and tensor.is_meta and not own.is_meta:
-            raise ValueError(f"{name} is on the meta device, so it has no values to copy")
-        return tensor
+            if (name := prefix + key) in state_dict:
+                try:
+                    state_dict[name] = self._checked(key, name, state_dict[name])
+                except (TypeError, ValueError) as error:
+                    causes.append(str(error))
+        report = missing_keys, unexpected_keys, error_msgs
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *report)
+        if error_msgs[earlier:]:  # Otherwise a load hook has mended the tensor.
+            error_msgs += causes
 
     def __getstate__(self) -> dict[str, Any]:
         """The packed tensors as buffers, which names no class but the layer's: torch.load must be told of each."""
@@ -195,8 +177,8 @@ class PackedModule(nn.Module):
         return state | {"_parameters": parameters, "_buffers": state["_buffers"] | packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(FIRST_RELEASE | state)
         for key in self._keys:
-            kind, shape, name = self._slot(key)
-            self._parameters[key] = kind.wrap(self.get_buffer(name), shape)  # type: ignore[assignment]
+            layout, shape, name = self._slot(key)
+            self._parameters[key] = PackedParameter.wrap(self.get_buffer(name), layout, shape)  # type: ignore[assignment]
             delattr(self, name)

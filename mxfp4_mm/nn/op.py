@@ -12,7 +12,7 @@ from mxfp4_mm.runtime.problem import Operands
 
 @torch.library.custom_op("mxfp4_mm::linear", mutates_args=())
 def linear_op(
-    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, n: int, bias: torch.Tensor | None, bits: int = 4
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, n: int, bias: torch.Tensor | None, bits: int
 ) -> torch.Tensor:
     """x [M, K] times shuffled weights. A saved graph can pass it anything, so it checks its arguments itself."""
     check_dtype("x", x, ACTIVATION_DTYPES)
@@ -46,7 +46,7 @@ def remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> 
 
 
 def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    wanted = zip(ctx.needs_input_grad, ctx.shapes, strict=False)  # torch leaves out arguments that have their default.
+    wanted = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
     return tuple(refuse_backward(grad, shape) if needed else None for needed, shape in wanted)
 
 

@@ -1,10 +1,9 @@
 """Every private name of torch and Triton that the package uses. Where one is missing, a public route takes over."""
 
-import contextlib
 import functools
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -130,17 +129,3 @@ def writes_an_argument(op: Any) -> bool:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def load_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """What register_load_state_dict_pre_hook was given, as Module._load_from_state_dict calls it."""
-    return list(module._load_state_dict_pre_hooks.values())
-
-
-@contextlib.contextmanager
-def without_load_pre_hooks(module: torch.nn.Module) -> Iterator[None]:
-    hooks, module._load_state_dict_pre_hooks = module._load_state_dict_pre_hooks, {}
-    try:
-        yield
-    finally:
-        module._load_state_dict_pre_hooks = hooks

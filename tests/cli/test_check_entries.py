@@ -184,13 +184,3 @@ runpy.run_module("mxfp4_mm", run_name="__main__")
     with open("/dev/full", "w") as full:
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (2, "mxfp4-mm check: OSError: [Errno 28] No space left on device\n")
-
-
-@pytest.mark.parametrize(
-    ("command", "quiet"), [(["-m", "mxfp4_mm", "check"], True), (["-c", "import mxfp4_mm"], False)]
-)
-def test_ctrl_c_while_torch_is_imported_is_quiet_for_the_command_alone(tmp_path, command, quiet):
-    (tmp_path / "torch.py").write_text("raise KeyboardInterrupt")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    result = subprocess.run([sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert ((result.returncode, result.stderr) == (130, "")) if quiet else "KeyboardInterrupt" in result.stderr

@@ -101,5 +101,5 @@ def test_activations_that_we_lack_need_an_override(folder, edits, cause):
 
 @pytest.mark.parametrize("bits", [0, 6, "16"])
 def test_another_mode_is_an_error(bits):
-    with pytest.raises(ValueError, match="activation_bits must be 4, 8 or 16"):
+    with pytest.raises((TypeError, ValueError), match=r"activation_bits must be .*4, 8 or 16"):
         read_scheme(config_of(QUARK), bits)

@@ -219,7 +219,7 @@ def test_a_linear_layer_adds_the_bias_that_it_is_passed(skip_bias_add):
             parameter.weight_loader(parameter, tensor)
         layer.quant_method.process_weights_after_loading(layer)
         packed = mxfp4_mm.pack(codes, scales)
-        assert torch.equal(layer(x)[0], mxfp4_mm.linear(x, packed, None if skip_bias_add else bias))
+        assert torch.equal(layer(x)[0], mxfp4_mm.linear(x, packed, None if skip_bias_add else bias, activation_bits=4))
         # DeepSeek's attention recovers a weight in this way.
         recovered = get_and_maybe_dequant_weights(layer, torch.bfloat16)
         assert torch.equal(recovered, mxfp4_mm.dequantize(codes, scales).bfloat16())

@@ -33,7 +33,19 @@ def test_from_linear_approximates_the_layer_and_shares_nothing_with_it(dense, la
     assert (output - dense(X)).norm() < 0.2 * dense(X).norm()
     nn.init.zeros_(dense.bias)
     assert torch.equal(layer(X), output) and not output.requires_grad
-    assert repr(layer) == "MXFP4Linear(in_features=96, out_features=37, bias=True, activation_bits=4)"
+    assert repr(layer) == "MXFP4Linear(in_features=96, out_features=37, bias=True, activation_bits=16)"
+
+
+def test_tools_take_it_for_a_linear_layer(layer):
+    import peft
+
+    assert isinstance(layer, nn.Linear)
+    wanted, config = layer(X), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    adapted = peft.inject_adapter_in_model(config, nn.Sequential(layer))
+    update = adapted[0].lora_B.default(adapted[0].lora_A.default(X))
+    assert update.any() and torch.equal(adapted(X), wanted + update)
+    layer.reset_parameters()
+    assert not layer(X).any()
 
 
 def test_it_holds_one_copy_of_the_weights():
@@ -124,7 +136,7 @@ def test_it_compiles_and_exports_with_a_dynamic_m(layer):
 
 
 def test_a_bad_argument_is_named(layer):
-    with pytest.raises(TypeError, match=r"linear must be a torch\.nn\.Linear, got MXFP4Linear"):
+    with pytest.raises(TypeError, match=r"linear must be a torch\.nn\.Linear with float weights, got MXFP4Linear"):
         MXFP4Linear.from_linear(layer)
     with pytest.raises(ValueError, match="in_features must be a multiple of 32, got 48"):
         MXFP4Linear.from_linear(nn.Linear(48, 8))

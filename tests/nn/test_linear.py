@@ -20,6 +20,11 @@ N, K = 37, 1440
 launch_counts = pytest.mark.parametrize(("m", "k"), [(3, K), (12, K), (70, K), (70, 8192)])  # On Hopper: 1, 2, 2 and 3
 
 
+def linear4(x, packed, bias=None, activation_bits=4):
+    """The mode that reference.py computes."""
+    return mxfp4_mm.linear(x, packed, bias, activation_bits=activation_bits)
+
+
 def weights(n=N, k=K, device="cpu", dtype=torch.bfloat16):
     """A packed weight, a bias, and the function that they should compute."""
     codes, scales = reference.quantize(random_matrix(n, k, 1, device))
@@ -37,7 +42,7 @@ def weights(n=N, k=K, device="cpu", dtype=torch.bfloat16):
 def test_any_n_and_k_with_a_bias(backend, dtype, m, n, k):
     packed, bias, expected = weights(n, k, backend.device, dtype)
     x = random_matrix(m, k, 0, backend.device, dtype)
-    assert_right(mxfp4_mm.linear(x, packed, bias), expected(x, bias))
+    assert_right(linear4(x, packed, bias), expected(x, bias))
 
 
 @devices
@@ -51,7 +56,7 @@ def test_each_mode_reaches_the_kernels_by_every_route(device, dtype, bits, least
     exact = x.double() @ mxfp4_mm.dequantize(*plain).double().T + dense.bias
     assert least < (output - exact).norm() / exact.norm() < most
     loaded = mxfp4_mm.MXFP4Linear(K, N, device=device, dtype=dtype, activation_bits=bits)
-    changed = mxfp4_mm.MXFP4Linear.from_linear(dense)
+    changed = mxfp4_mm.MXFP4Linear.from_linear(dense, activation_bits=8 if bits == 4 else 4)
     changed.activation_bits = bits
     loaded.load_state_dict(changed.state_dict())
     from_linear = mxfp4_mm.MXFP4Linear.from_linear(dense, activation_bits=bits)
@@ -63,6 +68,16 @@ def test_each_mode_reaches_the_kernels_by_every_route(device, dtype, bits, least
     ):
         assert torch.equal(layer(x), output) and f"activation_bits={bits}" in repr(layer)
     assert torch.equal(loaded(x.requires_grad_()), output)  # Through the operator.
+
+
+def test_a_forgotten_mode_gives_the_exact_product_of_the_stored_weights():
+    dense, x = torch.nn.Linear(K, N, bias=False, dtype=torch.bfloat16), random_matrix(9, K, 0)
+    plain, layer = mxfp4_mm.quantize(dense.weight), mxfp4_mm.MXFP4Linear
+    exact = (x.double() @ mxfp4_mm.dequantize(*plain).double().T).bfloat16()
+    loaded = layer(K, N, bias=False)
+    loaded.load_state_dict(layer.from_packed(*plain, activation_bits=4).state_dict())
+    assert torch.equal(mxfp4_mm.linear(x, mxfp4_mm.pack(*plain)), exact)
+    assert all(torch.equal(each(x), exact) for each in (loaded, layer.from_linear(dense), layer.from_packed(*plain)))
 
 
 @pytest.mark.parametrize("bits", [6, 32, 0, True, "16", 8.0, None, torch.bfloat16], ids=repr)
@@ -85,7 +100,7 @@ def test_autocast_and_meta_tensors(device, compiled):
     packed, bias, _ = weights(device=device, dtype=torch.float32)
     x = random_matrix(3, K, 0, device, torch.float32)
     torch.compiler.reset()
-    linear = torch.compile(mxfp4_mm.linear, fullgraph=True, backend="aot_eager") if compiled else mxfp4_mm.linear
+    linear = torch.compile(linear4, fullgraph=True, backend="aot_eager") if compiled else linear4
     with torch.autocast(device, torch.float16):
         output = linear(x, packed, bias, activation_bits=16)
     assert output.dtype == torch.float16
@@ -113,7 +128,7 @@ def test_the_bias_may_be_a_view(backend):
     packed, bias, expected = weights(device=backend.device)
     x = random_matrix(3, K, 0, backend.device)
     for view in (bias.repeat_interleave(2)[::2], torch.cat([bias, bias])[N:]):
-        assert_right(mxfp4_mm.linear(x, packed, view), expected(x, bias))
+        assert_right(linear4(x, packed, view), expected(x, bias))
 
 
 def test_the_ends_of_float16(backend):
@@ -122,7 +137,7 @@ def test_the_ends_of_float16(backend):
     x[0] *= 2.0**-20  # Subnormal.
     x[1, 0] = 65504  # Quantizes to 2^16, which float16 cannot hold.
     x[2, 0] = torch.inf
-    output, wanted = mxfp4_mm.linear(x, packed, 0 * bias), expected(x)
+    output, wanted = linear4(x, packed, 0 * bias), expected(x)
     assert wanted[0].any() and torch.equal(output[0], wanted[0])
     assert_right(output, wanted)
 
@@ -133,13 +148,13 @@ def test_any_leading_dimensions(leading, n, groups):
     packed, bias, expected = weights(n, 32 * groups)
     x = random_matrix(torch.Size(leading).numel(), 32 * groups, 0).view(*leading[::-1], 32 * groups)
     x = x.permute(*reversed(range(len(leading))), -1)
-    assert_right(mxfp4_mm.linear(x, packed, bias), expected(x, bias))
+    assert_right(linear4(x, packed, bias), expected(x, bias))
 
 
 def test_the_cpu_path_joins_its_slabs():
     packed, bias, expected = weights(150, 2**14)
     x = random_matrix(2, 2**14, 0)
-    assert torch.equal(mxfp4_mm.linear(x, packed, bias), expected(x, bias))
+    assert torch.equal(linear4(x, packed, bias), expected(x, bias))
 
 
 def test_a_bad_argument_is_named():
@@ -157,20 +172,20 @@ def test_a_bad_argument_is_named():
         ((x, packed, bias.to("meta")), ValueError, "bias must be on the same device"),
     ]:
         with pytest.raises(error, match=message):
-            mxfp4_mm.linear(*arguments)
+            linear4(*arguments)
 
 
 def test_the_operator_checks_its_own_arguments():
     packed, x = weights()[0], random_matrix(3, K, 0)
     with pytest.raises(ValueError, match="codes must have shape"):
-        torch.ops.mxfp4_mm.linear(x, packed._codes, packed._scales, N + 16, None)
+        torch.ops.mxfp4_mm.linear(x, packed._codes, packed._scales, N + 16, None, 4)
 
 
 @devices
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_opcheck(device, has_bias):
     packed, bias, _ = weights(device=device)
-    arguments = (random_matrix(3, K, 0, device), packed._codes, packed._scales, N, bias if has_bias else None)
+    arguments = (random_matrix(3, K, 0, device), packed._codes, packed._scales, N, bias if has_bias else None, 4)
     assert set(torch.library.opcheck(torch.ops.mxfp4_mm.linear.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -181,7 +196,7 @@ def test_the_forward_pass_works_under_autograd_and_the_backward_pass_is_refused(
     x = random_matrix(3, K, 0)
     wanted = expected(x, bias)
     (x if learner == "x" else bias).requires_grad_()
-    linear = torch.compile(mxfp4_mm.linear, fullgraph=True, backend="aot_eager") if compiled else mxfp4_mm.linear
+    linear = torch.compile(linear4, fullgraph=True, backend="aot_eager") if compiled else linear4
     output = linear(x, packed, bias)
     assert torch.equal(output, wanted)
     with pytest.raises(RuntimeError, match="is for inference and has no backward pass"):
@@ -192,7 +207,7 @@ def test_the_forward_pass_works_under_autograd_and_the_backward_pass_is_refused(
 @pytest.mark.parametrize("trace", [lambda call, x: make_fx(call)(x), torch.jit.trace], ids=["make_fx", "jit"])
 def test_tracers_record_the_operator(trace):
     packed, bias, expected = weights()
-    traced = trace(lambda x: mxfp4_mm.linear(x, packed, bias), random_matrix(3, K, 0))
+    traced = trace(lambda x: linear4(x, packed, bias), random_matrix(3, K, 0))
     x = random_matrix(3, K, 2)
     assert "mxfp4_mm.linear" in traced.code and torch.equal(traced(x), expected(x, bias))
 
@@ -208,11 +223,11 @@ def test_tracers_record_the_operator(trace):
 def test_one_compiled_graph_serves_every_m(device, compiler):
     packed, bias, _ = weights(device=device)
     counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(lambda x: mxfp4_mm.linear(x, packed, bias), fullgraph=True, backend=counter)
+    compiled = torch.compile(lambda x: linear4(x, packed, bias), fullgraph=True, backend=counter)
     for m in (3, 4, 70):
         x = random_matrix(m, K, m, device)[None]
         torch._dynamo.mark_dynamic(x, 1)
-        assert torch.equal(compiled(x), mxfp4_mm.linear(x, packed, bias))
+        assert torch.equal(compiled(x), linear4(x, packed, bias))
     assert counter.frame_count == 1
 
 
@@ -232,14 +247,14 @@ def test_compiled_graph_replays_equal_eager_calls():
 def test_graph_replays_equal_eager_calls(m, k):
     packed, bias, _ = weights(k=k, device="cuda")
     x = random_matrix(m, k, 0, "cuda")
-    mxfp4_mm.linear(x, packed, bias)
+    linear4(x, packed, bias)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        output = mxfp4_mm.linear(x, packed, bias)
+        output = linear4(x, packed, bias)
     for seed in (1, 2, 3):
         x.copy_(random_matrix(m, k, seed))
         graph.replay()
-        assert torch.equal(output, mxfp4_mm.linear(x, packed, bias))
+        assert torch.equal(output, linear4(x, packed, bias))
 
 
 @pytest.mark.gpu
@@ -254,14 +269,14 @@ def test_threads_on_their_own_streams_agree(m, k):
         with torch.cuda.stream(torch.cuda.Stream()):
             x = torch.zeros_like(source)
             together.wait(60)
-            mxfp4_mm.linear(x, packed, bias)
+            linear4(x, packed, bias)
             torch.cuda._sleep(10**8)  # A launch on any other stream would now overtake the copy.
             x.copy_(source)
-            return torch.stack([mxfp4_mm.linear(x, packed, bias) for _ in range(50)]).cpu()
+            return torch.stack([linear4(x, packed, bias) for _ in range(50)]).cpu()
 
     with ThreadPoolExecutor(len(inputs)) as pool:
         results = list(pool.map(work, inputs))
     for x, outputs in zip(inputs, results, strict=True):
-        alone = mxfp4_mm.linear(x, packed, bias)
+        alone = linear4(x, packed, bias)
         assert_right(alone, expected(x, bias))
         assert (outputs == alone.cpu()).all()

@@ -18,6 +18,8 @@ class Allocations(TorchDispatchMode):
         self.alive, self.peak = {}, 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # The subclass runs first, and its own operators come here.
         result = op(*args, **(kwargs or {}))
         if type(result) is torch.Tensor and not (op.is_view or op._schema.is_mutable or result.is_meta):
             storage = result.untyped_storage()

@@ -71,7 +71,7 @@ def assert_holds(model, state):
 def assert_same(twin, model):
     assert_holds(twin, dict(model.state_dict()))
     assert torch.equal(twin(X), model(X)) and model(X).any()
-    assert all(hasattr(twin.get_parameter(key), "packed") for key in twin.state_dict() if "bias" not in key)
+    assert all(twin.get_parameter(key).packing for key in twin.state_dict() if "bias" not in key)
 
 
 def test_every_key_names_a_parameter_that_reads_as_the_state_dict(model, state):
@@ -143,6 +143,33 @@ def test_distributed_checkpoints(make, model, state, full):
     assert_same(twin, model)
 
 
+@pytest.mark.parametrize("first", ["call", "compiled call", "load", "copy"])
+def test_what_accelerate_puts_in_a_layer_is_right_whatever_comes_first(make, model, state, first):
+    twin = make(device="meta")
+    for key, tensor in (random_state(model, 1) if first == "load" else state).items():
+        accelerate.utils.set_module_tensor_to_device(twin, key, "cpu", tensor)
+    if first == "load":
+        twin.load_state_dict(state)
+    if first == "compiled call":
+        torch.compiler.reset()
+        assert torch.equal(torch.compile(twin, fullgraph=True, backend="aot_eager")(X), model(X))
+    if first == "call":
+        with torch.inference_mode():
+            twin(X)
+        twin.load_state_dict(state)
+    assert_same(copy.deepcopy(twin) if first == "copy" else twin, model)
+
+
+def test_transformers_does_not_initialize_a_layer_that_has_its_weights():
+    gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_embd=K, n_layer=1, n_head=1, vocab_size=8))
+    gpt2.h[0].mlp.c_proj = layer = MXFP4Linear.from_linear(nn.Linear(K, K, dtype=torch.bfloat16))
+    wanted = layer(X)
+    for module in (gpt2.h[0].mlp, gpt2.h[0], gpt2.h, gpt2):  # The first initializes its child's weight.
+        module._is_hf_initialized = False
+    gpt2.init_weights()
+    assert torch.equal(layer(X), wanted)
+
+
 def test_tying_a_swapped_head_is_refused_and_its_codes_are_saved(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=40, tie_word_embeddings=True, **sizes))
@@ -194,6 +221,7 @@ def test_a_write_that_cannot_work_is_refused(model, state):
     assert_holds(model, state)
 
 
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
 def test_loading_into_a_meta_layer_needs_assign(make, model, state):
     empty = make(device="meta")
     with pytest.raises(RuntimeError, match="pass assign=True"):
@@ -213,14 +241,26 @@ def test_a_functional_call_equals_loading(make, model, state):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_load_that_raises_leaves_the_layer_as_it_was(model, state, assign):
+def test_each_valid_tensor_loads_and_a_bad_or_missing_one_is_named_and_left(model, state, assign):
     other = random_state(model, 1)
     for key, tensor in other.items():
         without = {name: other[name] for name in other if name != key}
-        for bad in (without, other | {key: tensor[1:]}, other | {key: None}, other | {key: tensor.to(torch.int32)}):
+        for bad in (tensor[1:], None, *([] if "bias" in key else [tensor.int(), tensor.bfloat16()]), "missing"):
+            model.load_state_dict(state)
             with pytest.raises(RuntimeError, match=key):
-                model.load_state_dict(bad, assign=assign)
-            assert_holds(model, state)
+                model.load_state_dict(
+                    copy.deepcopy(without | ({} if isinstance(bad, str) else {key: bad})), assign=assign
+                )
+            assert_holds(model, without | {key: state[key]})
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_when_torch_is_set_to_swap_tensors(make, model, state, assign, request):
+    twin = make()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    twin.load_state_dict(state, assign=assign)
+    assert_same(twin, model)
 
 
 def test_a_load_hook_runs_once_and_first(make, model, state):

@@ -12,7 +12,7 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, Weig
 
 from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, Layer, empty_layer, is_dense, is_experts, obstacle
 from mxfp4_mm.integrations.schemes import NVFP4, Scheme, refusal
-from mxfp4_mm.nn.experts import MXFP4Experts
+from mxfp4_mm.layer import MXFP4Experts
 
 # Scales must be bytes: transformers would cast F8_E8M0 by value.
 CODE_DTYPES, SCALE_DTYPES, FLOAT_DTYPES = ("U8", "I8"), ("U8",), ("BF16", "F16", "F32")

@@ -12,7 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_mm.integrations.schemes import read_scheme, refusal
 from mxfp4_mm.integrations.transformers import loading, saving
-from mxfp4_mm.nn.parameters import Shuffled
+from mxfp4_mm.nn.parameters import PackedParameter
 
 # transformers has its own quantizers under the checkpoints' names, and lets none be replaced.
 METHOD = "mxfp4_mm"
@@ -56,7 +56,7 @@ class MXFP4Quantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         """A linear layer's codes show a float dtype, by which transformers would reserve twice their memory."""
-        return 1 if isinstance(param, Shuffled) else param.element_size()
+        return 1 if isinstance(param, PackedParameter) else param.element_size()
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config = self.quantization_config

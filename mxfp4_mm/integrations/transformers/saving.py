@@ -14,7 +14,7 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, Weigh
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.integrations.layers import Layer, is_experts
 from mxfp4_mm.integrations.schemes import COMPRESSED_TENSORS, GPT_OSS, PACKED_FORMAT
-from mxfp4_mm.nn.experts import MXFP4Experts
+from mxfp4_mm.layer import MXFP4Experts
 
 PACKED_NAMES = {"weight": "weight_packed", "blocks": "weight_packed", "scales": "weight_scale"}
 

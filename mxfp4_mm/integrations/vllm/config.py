@@ -2,24 +2,21 @@
 
 import functools
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 import vllm
-from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from mxfp4_mm.integrations.schemes import COMPRESSED_TENSORS, GPT_OSS, Scheme, read_scheme, refusal
+from mxfp4_mm.integrations.vllm.inventory import Inventory, logger
 
 NAME = "mxfp4_mm"
 TESTED_VLLM = "0.35"
 ANY_VLLM = "MXFP4_MM_ALLOW_UNTESTED_VLLM"
 GPT_OSS_IN_VLLM = "gpt_oss_mxfp4"
-
-logger = init_logger(f"vllm.{NAME}")  # vLLM configures only the loggers under its own.
 
 
 def register() -> None:
@@ -54,8 +51,7 @@ class Mxfp4MmConfig(QuantizationConfig):
         is_gpt_oss = checkpoint.get("quant_method") == GPT_OSS_IN_VLLM
         self.checkpoint = checkpoint | {"quant_method": GPT_OSS} if is_gpt_oss else checkpoint
         self.hf_config: Any = None
-        self.layers: Counter[tuple[str, int]] = Counter()  # by kind and activation bits
-        self.kinds: set[Hashable] = set()
+        self.inventory = Inventory()
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None) -> Any:
@@ -106,6 +102,7 @@ class Mxfp4MmConfig(QuantizationConfig):
         return "weight_packed" if self.scheme.method == COMPRESSED_TENSORS else "weight"
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        """vLLM imports this module at every start, so its layers and our methods are imported only here."""
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -118,13 +115,13 @@ class Mxfp4MmConfig(QuantizationConfig):
             parent, dot, name = prefix.rpartition(".")
             parts = [parent + dot + part for part in self.packed_modules_mapping.get(name, [name])]
             if bits := self.claim("linear", prefix, parts):
-                return Mxfp4MmLinearMethod(self, prefix, bits)
+                return Mxfp4MmLinearMethod(self.inventory, self.codes_name, prefix, bits)
             return None if is_own_head else UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
             names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
             experts = 0, layer.moe_config.num_logical_experts - 1
             if bits := self.claim("expert", prefix, [f"{prefix}.{i}.{name}" for name in names for i in experts]):
-                return Mxfp4MmExpertsMethod(self, layer, bits)
+                return Mxfp4MmExpertsMethod(self.inventory, self.codes_name, layer, bits)
         return None
 
     def claim(self, kind: str, prefix: str, parts: Iterable[str]) -> int | None:
@@ -136,19 +133,8 @@ class Mxfp4MmConfig(QuantizationConfig):
             raise refusal(f"vLLM runs {prefix} as one layer, but {listed}")
         if bits:
             check_engine()
-            self.layers[kind, bits] += 1
+            self.inventory.layers[kind, bits] += 1
         return bits
-
-    def announce(self) -> None:
-        """Called as layers are packed, by when the model is built and all are counted."""
-        counts = [f"{kind} layers with {bits}-bit activations: {count}" for (kind, bits), count in self.layers.items()]
-        logger.info_once("mxfp4_mm runs this model's MXFP4 layers (%s)", "; ".join(counts))
-
-    def is_new(self, *kind: Hashable) -> bool:
-        """Whether this is the first layer of its kind, whose kernels must be compiled before vLLM captures graphs."""
-        new = kind not in self.kinds
-        self.kinds.add(kind)
-        return new
 
 
 def check_engine() -> None:

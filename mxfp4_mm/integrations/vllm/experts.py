@@ -8,10 +8,11 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from mxfp4_mm import MXFP4Experts, SwiGLU, warm_up
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
-from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig
+from mxfp4_mm.integrations.vllm.inventory import Inventory
 from mxfp4_mm.integrations.vllm.linear import bytes_only
+from mxfp4_mm.layer import MXFP4Experts, SwiGLU
+from mxfp4_mm.warming import warm_up
 
 
 def gate_of(moe: Any) -> SwiGLU | None:
@@ -51,11 +52,11 @@ def obstacle(layer: Any) -> str | None:
 class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
     weight_dtype = "mxfp4"  # By this, gpt-oss's loaders shard in whole groups.
 
-    def __init__(self, config: Mxfp4MmConfig, layer: Any, activation_bits: int) -> None:
+    def __init__(self, inventory: Inventory, codes_name: str, layer: Any, activation_bits: int) -> None:
         super().__init__(layer.moe_config)
         if cause := obstacle(layer):
             raise ValueError(f"mxfp4_mm cannot run {layer.layer_name}: {cause}")
-        self.config, self.activation_bits = config, activation_bits
+        self.inventory, self.codes_name, self.activation_bits = inventory, codes_name, activation_bits
         # A rank's experts see the tokens of every data-parallel rank.
         self.max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens * self.moe.dp_size
 
@@ -85,7 +86,7 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
             self.loaded_names.append(name)
 
         for stack, n, k in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
-            add(f"{stack}_{self.config.codes_name}", (n, k // 2), torch.uint8, load_bytes)
+            add(f"{stack}_{self.codes_name}", (n, k // 2), torch.uint8, load_bytes)
             add(f"{stack}_weight_scale", (n, k // GROUP_SIZE), torch.uint8, load_bytes)
             add(f"{stack}_input_scale", (), torch.float32, load)  # Unused, as in a linear layer.
             if self.moe.has_bias:
@@ -94,8 +95,8 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "mxfp4"):
             raise ValueError(f"mxfp4_mm cannot reload {layer.layer_name}: its weights are packed. Restart the engine")
-        self.config.announce()
-        codes = self.config.codes_name
+        self.inventory.announce()
+        codes = self.codes_name
         names = f"w13_{codes}", "w13_weight_scale", f"w2_{codes}", "w2_weight_scale", "w13_bias", "w2_bias"
         tensors = [getattr(layer, name).data for name in names if name in self.loaded_names]
         gate: Any = gate_of(self.moe)
@@ -105,7 +106,7 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         # vLLM's map gives -1 for another rank's expert. An id of -1, for a token of padding, finds the one at the end.
         local_ids = None if layer.expert_map is None else nn.functional.pad(layer.expert_map, (0, 1), value=-1)
         layer.register_buffer("local_ids", local_ids, persistent=False)
-        if self.config.is_new(repr(layer.mxfp4), layer.top_k, layer.params_dtype):
+        if self.inventory.is_new(repr(layer.mxfp4), layer.top_k, layer.params_dtype):
             warm_up(layer.mxfp4, self.max_tokens, top_k=layer.top_k, dtype=layer.params_dtype, progress=False)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:

@@ -13,10 +13,12 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
 
-import mxfp4_mm
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.integrations.schemes import refusal
-from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig
+from mxfp4_mm.integrations.vllm.inventory import Inventory
+from mxfp4_mm.layer import MXFP4Linear
+from mxfp4_mm.warming import warm_up
+from mxfp4_mm.weights import linear, pack
 
 
 def bytes_only(load: Callable[..., Any], layer_name: str) -> Callable[..., Any]:
@@ -32,8 +34,8 @@ def bytes_only(load: Callable[..., Any], layer_name: str) -> Callable[..., Any]:
 
 @register_weight_loader_v2_supported_method
 class Mxfp4MmLinearMethod(LinearMethodBase):
-    def __init__(self, config: Mxfp4MmConfig, name: str, activation_bits: int) -> None:
-        self.config, self.name, self.activation_bits = config, name, activation_bits
+    def __init__(self, inventory: Inventory, codes_name: str, name: str, activation_bits: int) -> None:
+        self.inventory, self.codes_name, self.name, self.activation_bits = inventory, codes_name, name, activation_bits
         self.max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
 
     def create_weights(
@@ -53,7 +55,7 @@ class Mxfp4MmLinearMethod(LinearMethodBase):
                 "of 32 that share a scale. Use a smaller --tensor-parallel-size"
             )
         self.dtype, layer.input_size_per_partition = params_dtype, k
-        for name, width in ((self.config.codes_name, k // 2), ("weight_scale", k // GROUP_SIZE)):
+        for name, width in ((self.codes_name, k // 2), ("weight_scale", k // GROUP_SIZE)):
             data, loader = torch.zeros(n, width, dtype=torch.uint8), bytes_only(load, self.name)
             setattr(layer, name, ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=loader))
         # A checkpoint may have a static scale for the activations, which must load somewhere. Ours are dynamic.
@@ -62,18 +64,18 @@ class Mxfp4MmLinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "mxfp4"):
             raise ValueError(f"mxfp4_mm cannot reload {self.name}: its weights are packed. Restart the engine")
-        self.config.announce()
-        codes = getattr(layer, self.config.codes_name).data
-        layer.mxfp4 = mxfp4_mm.pack(codes, layer.weight_scale.data)  # Plain tensors, which vLLM's compiler expects.
-        for name in (self.config.codes_name, "weight_scale", "input_scale"):
+        self.inventory.announce()
+        codes = getattr(layer, self.codes_name).data
+        layer.mxfp4 = pack(codes, layer.weight_scale.data)  # Plain tensors, which vLLM's compiler expects.
+        for name in (self.codes_name, "weight_scale", "input_scale"):
             delattr(layer, name)
         layer.weight = nn.Parameter(codes.new_empty(0), requires_grad=False)  # vLLM reads its device and dtype.
         # Where ranks are summed, only the first adds the bias.
         skips_bias = getattr(layer, "skip_bias_add", False) or (isinstance(layer, RowParallelLinear) and layer.tp_rank)
         (n, k), has_bias = layer.mxfp4.shape, layer.bias is not None and not skips_bias
-        if self.config.is_new(kind := (k, n, has_bias, codes.device, self.dtype), self.activation_bits):
-            alike = mxfp4_mm.MXFP4Linear(*kind, activation_bits=self.activation_bits)
-            mxfp4_mm.warm_up(alike, self.max_tokens, progress=False)
+        if self.inventory.is_new(kind := (k, n, has_bias, codes.device, self.dtype), self.activation_bits):
+            alike = MXFP4Linear(*kind, activation_bits=self.activation_bits)
+            warm_up(alike, self.max_tokens, progress=False)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return mxfp4_mm.linear(x, layer.mxfp4, bias, activation_bits=self.activation_bits)
+        return linear(x, layer.mxfp4, bias, activation_bits=self.activation_bits)

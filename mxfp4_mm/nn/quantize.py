@@ -1,11 +1,8 @@
-"""Preparing weights: quantize, dequantize and pack."""
-
-from dataclasses import dataclass, replace
+"""Preparing weights: quantize and dequantize."""
 
 import torch
 
 from mxfp4_mm.formats.checkpoint import GROUP_BYTES, plain_pair
-from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE, from_mxfp4, to_mxfp4
 from mxfp4_mm.formats.validate import check_dtype
 from mxfp4_mm.nn.parameters import plain
@@ -44,26 +41,3 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     shape: tuple[int, ...] = getattr(codes, "shape", ())
     in_blocks = len(shape) > 1 and shape[-1] == GROUP_BYTES and getattr(scales, "ndim", 0) != len(shape)
     return from_mxfp4(*plain_pair(codes, scales, rank=max(len(shape) - in_blocks, 1)))
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class PackedWeight:
-    """A weight [N, K] in the kernels' layout, which may change between versions. Only `pack` makes one."""
-
-    _codes: torch.Tensor
-    _scales: torch.Tensor
-    shape: tuple[int, int]
-
-    def to(self, device: torch.device | str | int) -> "PackedWeight":
-        """The same weight on another device."""
-        return replace(self, _codes=self._codes.to(device=device), _scales=self._scales.to(device=device))
-
-    def __repr__(self) -> str:
-        return f"PackedWeight(shape={self.shape}, device='{self._codes.device}')"
-
-
-def pack(codes: torch.Tensor, scales: torch.Tensor) -> PackedWeight:
-    """Shuffle and pad codes [N, K/2] and scales [N, K/32] for `linear`. The result shares no memory with them."""
-    codes, scales = plain_pair(plain(codes), plain(scales), rank=2)
-    shape = (codes.shape[0], 2 * codes.shape[1])
-    return PackedWeight(_codes=shuffle_codes(codes), _scales=shuffle_scales(scales), shape=shape)

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from mxfp4_mm.layer import MXFP4Experts, MXFP4Linear
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, autocast_dtype
-from mxfp4_mm.nn.experts import MXFP4Experts
 from mxfp4_mm.nn.experts_op import MAX_TOP_K
 from mxfp4_mm.nn.gemm import experts_gemm, gemm
-from mxfp4_mm.nn.layer import MXFP4Linear
 from mxfp4_mm.nn.module import checked_size
 from mxfp4_mm.runtime.compat import active_driver
 
