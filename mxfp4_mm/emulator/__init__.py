@@ -11,7 +11,7 @@ from .errors import (
     OutOfBoundsError,
     UnsupportedError,
 )
-from .timing.report import LaunchReport
+from .timing.report import LaunchReport, estimate_call
 
 __all__ = [
     "DeadlockError",
@@ -24,4 +24,5 @@ __all__ = [
     "OutOfBoundsError",
     "UnsupportedError",
     "emulate",
+    "estimate_call",
 ]

@@ -26,6 +26,7 @@ Grid = tuple[int, int, int]
 Argument = tuple[str, torch.Tensor | bytes]
 
 WAVES_PER_BATCH = 512  # Enough to hide the cost of a NumPy call, few enough for a register to stay in cache.
+_MORE_FOR_ZEROS = 16  # Zeros are held once for all workgroups, so that a larger batch costs little more.
 
 _QUEUE_ADDRESS = 0x7000_0000_1000  # Kernels mix it into tags. Nothing lies there to be read.
 _dispatch_ids = itertools.count()
@@ -74,9 +75,9 @@ class Kernel:
         kernarg = self._kernarg(grid, arguments, memory)
         user_sgprs = self._user_sgprs(memory.map("kernel arguments", torch.from_numpy(kernarg)), kernarg)
         waves = np.arange(self.waves_per_group)
-        step = WAVES_PER_BATCH // self.waves_per_group
-        for first in range(0, len(order), step):
-            ids = order[first : first + step]
+        while len(order):
+            quick = memory.mostly_zeros and not self._program.signals.polls
+            ids, order = np.split(order, [WAVES_PER_BATCH * (_MORE_FOR_ZEROS if quick else 1) // len(waves)])
             private = (len(ids), len(waves), LANES, self.settings["private_segment_fixed_size"])
             batch = Waves(
                 groups=np.arange(len(ids)),

@@ -8,7 +8,7 @@ import numpy as np
 from .assembly import Instruction
 from .errors import OutOfBoundsError
 from .memory import gather, scatter
-from .registers import POISON, Array, select
+from .registers import POISON, Array, once_if_alike, select
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +35,13 @@ class Access:
 
 
 class Lds:
+    """Workgroups share the last row of `data` for as long as they write the same bytes to the same places."""
+
     def __init__(self, groups: int, size: int):
         self.size = size
-        self.data = np.full((groups, size), POISON, np.uint8)
+        self.data = np.empty((groups + 1, size), np.uint8)
+        self.data[-1] = POISON
+        self.sharing = np.ones(groups, bool)
         self.groups = np.arange(groups)
         self.log: list[Access] = []
 
@@ -57,7 +61,7 @@ class Lds:
             error = OutOfBoundsError(f"{size}-byte LDS access at byte {last}, but {self.size} bytes are allocated")
             error.position = tuple(np.argwhere(offsets == last)[0])
             raise error
-        return offsets[:1] if (offsets == offsets[:1]).all() else offsets
+        return once_if_alike(offsets)
 
     def read(self, access: Access) -> Array:
         self.log.append(access)
@@ -68,7 +72,14 @@ class Lds:
     def write(self, access: Access) -> None:
         assert access.written is not None
         self.log.append(access)
-        flat, data = self.flat(access), access.written
+        data = once_if_alike(access.written)
+        if len(data) == len(access.offsets) == 1 and self.sharing[access.groups].all():
+            others = self.sharing.copy()
+            others[access.groups] = False
+            self.unshare(np.flatnonzero(others))
+        else:
+            self.unshare(access.groups)
+        flat = self.flat(access)
         shape = np.broadcast_shapes(flat.shape, data.shape[:3])
         flat, data = np.broadcast_to(flat, shape), np.broadcast_to(data, (*shape, access.size))
         if access.offsets.min() < 0:
@@ -76,5 +87,14 @@ class Lds:
             flat, data = flat[active], data[active]
         scatter(self.data.ravel(), flat, data)
 
+    def unshare(self, groups: Array) -> None:
+        self.data[groups[self.sharing[groups]]] = self.data[-1]
+        self.sharing[groups] = False
+
+    def rows(self, groups: Array) -> Array:
+        """Each workgroup's row of `data`, or the one row that they all share."""
+        sharing, last = self.sharing[groups], len(self.sharing)
+        return np.array([last]) if sharing.all() else np.where(sharing, last, groups)
+
     def flat(self, access: Access) -> Array:
-        return access.groups[:, None, None] * self.size + np.maximum(access.offsets, 0)
+        return self.rows(access.groups)[:, None, None] * self.size + np.maximum(access.offsets, 0)

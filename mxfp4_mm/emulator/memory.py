@@ -60,6 +60,9 @@ class Region:
     def host(self) -> int:
         return self.tensor.data_ptr()
 
+    def overlaps(self, other: "Region") -> bool:
+        return self.host < other.host + other.buffer.size and other.host < self.host + self.buffer.size
+
     def outside(self, offsets: Array, size: int) -> Array:
         outside = (offsets < 0) | (offsets > self.buffer.size - size)
         for stride, extent in self.gaps:
@@ -126,6 +129,8 @@ class GlobalMemory:
     def __init__(self) -> None:
         self._regions: list[Region] = []
         self._pointees: dict[int, Region] = {}
+        self._is_zero: dict[Region, bool] = {}
+        self._written: set[Region] = set()
 
     def map(self, name: str, tensor: torch.Tensor) -> int:
         """Makes the tensor's elements, but not the gaps between them, accessible. Returns its device address."""
@@ -150,7 +155,29 @@ class GlobalMemory:
                 error.position = (int(np.arange(addresses.size)[chosen][outside.argmax()]),)
                 raise error
             parts.append((region, chosen, offsets))
+            if verb != "read" and region not in self._written:
+                self._written.add(region)
+                self._is_zero |= {each: False for each in self._regions if each.overlaps(region)}
         return kind(addresses.size, size, parts)
+
+    def zeros_between(self, extremes: Array, size: int) -> Region | None:
+        """An argument that holds only zeros, if accesses from the first address to the last are all within it.
+
+        Their loads then need no gathering, which is what makes a whole layer of zeros quick to run.
+        """
+        window = int(extremes[0]) >> _WINDOW_BITS if len(extremes) else 0
+        if not 1 <= window <= len(self._regions):
+            return None
+        region = self._regions[window - 1]
+        if region not in self._is_zero:
+            self._is_zero[region] = not (region.gaps or region.buffer[:64].any() or region.buffer.max(initial=0))
+        return region if self._is_zero[region] and not region.outside(extremes - region.address, size).any() else None
+
+    @property
+    def mostly_zeros(self) -> bool:
+        """Whether nine tenths of the bytes of the arguments read so far are in those that hold only zeros."""
+        sizes = [(region.buffer.size, zero) for region, zero in self._is_zero.items() if region not in self._written]
+        return sum(size for size, zero in sizes if zero) > 0.9 * sum(size for size, _ in sizes)
 
     def element(self, address: int) -> str:
         ((region, _),) = self.regions_of(np.array([address]))

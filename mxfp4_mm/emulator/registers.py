@@ -32,7 +32,13 @@ def uniform(value: int) -> Array:
 
 
 def all_lanes(value: Array) -> Array:
-    return np.broadcast_to(value, (*value.shape[:2], LANES))
+    return value if value.shape[2] == LANES else np.broadcast_to(value, (*value.shape[:2], LANES))
+
+
+def once_if_alike(value: Array) -> Array:
+    """A value that is the same in every workgroup, as one workgroup's. What is computed from it is then done once."""
+    alike = len(value) > 1 and (value[-1] == value[0]).all() and (value == value[0]).all()
+    return value[:1].copy() if alike else value
 
 
 def select(value: Array, axis: int, chosen: Array) -> Array:
@@ -47,7 +53,8 @@ def to_bytes(words: Sequence[Array]) -> Array:
 
 def to_words(data: Array) -> list[Array]:
     """The inverse of `to_bytes`."""
-    return list(np.ascontiguousarray(np.moveaxis(np.ascontiguousarray(data).view(np.uint32), -1, 0)))
+    words = once_if_alike(np.ascontiguousarray(data).view(np.uint32))
+    return list(np.ascontiguousarray(words.transpose(3, 0, 1, 2)))
 
 
 def unpack_mask(low: Array, high: Array) -> Array:

@@ -7,8 +7,9 @@ import pytest
 import torch
 from handwritten import run
 
+from mxfp4_mm.emulator import estimate_call
+from mxfp4_mm.emulator.timing import workload
 from mxfp4_mm.emulator.timing.machine import CYCLES_PER_US, ERROR, MI355X
-from mxfp4_mm.emulator.timing.report import costs_of, estimate_call
 
 WAIT = "s_waitcnt vmcnt(0) lgkmcnt(0)"
 # Each step, a workgroup's two waves read the 2 KB after those of the step before.
@@ -23,7 +24,7 @@ def repeat(body, times, start=START, groups=1, size=2**20):
 
 
 def cycles(report):
-    return costs_of(report).estimate.kernel_us * CYCLES_PER_US
+    return report.kernel_us * CYCLES_PER_US
 
 
 def test_a_wave_issues_once_in_four_cycles_and_waits_for_a_result():
@@ -100,6 +101,23 @@ def test_the_slowest_workgroup_sets_the_time():
 def test_workgroups_that_do_not_fit_at_once_take_another_round():
     one, two = (cycles(run("s_nop 0", groups=groups)) for groups in (16 * 256, 32 * 256))
     assert two == 2 * one
+
+
+def reading(groups, part="s_mov_b32 s7, s4"):
+    """Each workgroup reads the part of 256 KB that s7 numbers."""
+    start = f"{START}; {part}; s_lshl_b32 s7, s7, 18; v_add_u32 v2, s7, v2"
+    return cycles(repeat(f"{LOAD}; {NEXT}", 128, start, groups, size=2**27))
+
+
+def test_a_round_is_priced_by_what_the_chip_does_in_it(monkeypatch):
+    monkeypatch.setattr(workload, "resident_groups", lambda *_: 1)
+    alone, full = reading(1), reading(256)
+    assert alone < 0.8 * full
+    head_start = 31 * MI355X.dispatch  # Of the CU that gets a second workgroup, over the last of its XCD.
+    assert reading(257) == pytest.approx(full - head_start + alone, rel=0.01)
+    assert reading(512) == pytest.approx(2 * full, rel=0.01)
+    first_round_shares = "s_max_u32 s7, s4, 255"
+    assert reading(512, first_round_shares) == pytest.approx(reading(256, first_round_shares) + full, rel=0.01)
 
 
 def test_a_call_pays_the_harness_once_and_never_beats_an_empty_kernel():

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
+from ..addresses import Addresses
 from ..assembly import Instruction
 from ..memory import Region
 from ..registers import Array
@@ -26,15 +25,16 @@ class GlobalAccess:
     ids: Array
     waves: Array
     regions: list[Region]
-    bases: Array  # The addresses are `bases + offsets`. Workgroups seldom differ in the second, which is the large one.
-    offsets: Array
-    enabled: Array | None
-    size: int
+    addresses: Addresses
     written: Array | None
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return len(self.ids), len(self.waves), self.offsets.shape[2]
+        return len(self.ids), len(self.waves), self.addresses.patterns.shape[2]
+
+    @property
+    def size(self) -> int:
+        return self.addresses.size
 
 
 class AccessLog:
@@ -62,10 +62,3 @@ class AccessLog:
                 for wave in numbers:
                     found[group, wave].append(entry)
         return found
-
-
-def split_addresses(addresses: Array) -> tuple[Array, Array]:
-    """The `bases` and `offsets` of a `GlobalAccess`."""
-    bases = addresses[:, :, :1].copy()
-    offsets = addresses - bases
-    return bases, offsets[:1].copy() if np.equal(offsets, offsets[:1]).all() else offsets

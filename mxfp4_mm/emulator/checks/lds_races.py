@@ -18,11 +18,16 @@ def check_lds_races(lds: Lds, ids: Array) -> None:
 
 def _alike(lds: Lds) -> Iterable[Array]:
     """Sorts workgroups into classes that touched the same bytes in the same order. Most launches have one."""
+    # Accesses whose workgroups agree on the bytes tell them apart only by which workgroups they are.
+    uniform = {id(access.groups): access for access in lds.log if len(access.offsets) == 1}
+    telling = [access for access in uniform.values() if len(access.groups) < len(lds.groups)]
+    telling += [access for access in lds.log if len(access.offsets) > 1]
+    if not telling:
+        return [lds.groups]
     histories: dict[int, list[tuple[int, bytes]]] = {group: [] for group in lds.groups.tolist()}
-    for index, access in enumerate(lds.log):
-        if len(access.offsets) > 1 or len(access.groups) < len(lds.groups):
-            for row, group in enumerate(access.groups):
-                histories[group].append((index, access.offsets[row].tobytes() if len(access.offsets) > 1 else b""))
+    for index, access in enumerate(telling):
+        for row, group in enumerate(access.groups.tolist()):
+            histories[group].append((index, access.offsets[row].tobytes() if len(access.offsets) > 1 else b""))
     classes = defaultdict(list)
     for group, history in histories.items():
         classes[tuple(history)].append(group)
@@ -70,9 +75,10 @@ def _check(lds: Lds, groups: Array, ids: Array) -> None:
                 raise _race(each, racing, atomics, ids[groups[0]])
 
     # Waves that hold copies of a tensor all store it. That is harmless so long as the copies agree.
+    rows = lds.rows(groups)
     for write in stores:
         if (shared := writers[write.bytes] != write.waves).any():
-            racing = shared & (write.values(groups) != lds.data[groups][:, write.bytes])
+            racing = shared & (write.values(groups[: len(rows)]) != lds.data[rows[:, None], write.bytes])
             if racing.any():
                 row = racing.any(1).argmax()
                 raise _race(write, racing[row], writes, ids[groups[row]])

@@ -98,7 +98,7 @@ class Touches:
     def describe(self, touch: int) -> Touch:
         number, lane = divmod(int(self.threads[touch]), LANES)
         access = self.accesses[self.sources[touch]]
-        addresses = np.broadcast_to(access.bases + access.offsets, access.shape).reshape(-1, access.shape[2])
+        addresses = np.broadcast_to(access.addresses.expanded()[0], access.shape).reshape(-1, access.shape[2])
         address = addresses[number - self._first_events[self.sources[touch]], lane : lane + 1]
         ((region, _),) = self._memory.regions_of(address)
         assert region
@@ -146,8 +146,8 @@ class History:
 
 def _host_addresses(access: GlobalAccess, regions: list[Region], memory: GlobalMemory) -> tuple[Array, Array]:
     """The lanes that touch `regions`, as flat indices, and where. One tensor passed twice has two device addresses."""
-    lanes = np.flatnonzero(np.broadcast_to(True if access.enabled is None else access.enabled, access.shape))
-    addresses = np.broadcast_to(access.bases + access.offsets, access.shape).ravel()[lanes]
+    addresses, enabled = (np.broadcast_to(each, access.shape) for each in access.addresses.expanded())
+    lanes, addresses = np.flatnonzero(enabled), addresses[enabled]
     hosts = np.zeros(len(lanes), np.int64)
     for region, chosen in memory.regions_of(addresses):
         if region and region in regions:

@@ -76,6 +76,7 @@ def _atomic(atomic: Atomic, returns: bool) -> Builder:
         def step(waves: Waves) -> None:
             words = [word for read in readers for word in read(waves)[: atomic.size // 4]]
             access = _access(op, waves, address(waves) + offset, atomic.size, to_bytes(words)[..., : atomic.size], True)
+            waves.lds.unshare(waves.groups)
             operands, memory = atomic.operands(words, waves.shape), waves.lds.data.ravel()
             offsets = np.broadcast_to(waves.lds.flat(access), waves.shape).ravel()
             before = np.zeros((offsets.size, atomic.size), np.uint8)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..checks.hazards import Trait
 from ..errors import UnsupportedError
-from ..registers import LANES, Array, all_lanes, to_bytes
+from ..registers import LANES, Array, all_lanes, once_if_alike, to_bytes
 from ..waves import Waves
 from .formats import BF8, E8M0, FP4, FP8, field, from_bits, to_bits
 from .operation import Builder, Operation, Reader, Step, Writer
@@ -39,7 +39,7 @@ def _matrix(op: Operation, index: int, width: int, kind: str) -> Reader:
     in_halves = kind in ("fp8", "bf8") and op.opcode.endswith("f8f6f4")
 
     def read(waves: Waves) -> Array:
-        data = _blocks(to_bytes([all_lanes(word) for word in words(waves)[:count]]), width)
+        data = _blocks(to_bytes([all_lanes(once_if_alike(word)) for word in words(waves)[:count]]), width)
         if in_halves:
             # Registers 0-3 of all lanes hold the first half of K, 16 elements a lane, and registers 4-7 the second.
             runs = np.concatenate([data[..., :16], data[..., 16:]], axis=2)
@@ -55,8 +55,8 @@ def _scales(op: Operation, width: int) -> list[Reader]:
     def scale(i: int) -> Reader:
         if op.operand(4 + i).constant is not None:
             raise UnsupportedError(f"{op.opcode} with a constant scale is not modelled")
-        read = op.source(4 + i)
-        return lambda waves: _blocks(E8M0[all_lanes(field(read(waves), 8 * low[i] + 16 * high[i], 8))], width)
+        read, start = op.source(4 + i), 8 * low[i] + 16 * high[i]
+        return lambda waves: _blocks(E8M0[all_lanes(field(once_if_alike(read(waves)), start, 8))], width)
 
     return [scale(0), scale(1)]
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..registers import SCC, Array, to_words
 from ..waves import Waves
 from . import arithmetic as math
-from .addressing import Pointers
+from .addressing import ZERO, Pointers
 from .arithmetic import Function, wide
 from .operation import Builder, Operation, Step
 
@@ -60,7 +60,7 @@ def _load(op: Operation) -> Step:
 
     def step(waves: Waves) -> None:
         addresses = (base(waves) + offset(waves) + extra) & ~3
-        waves.write(registers.start, to_words(Pointers(op, waves, addresses, None).read(4 * len(registers))))
+        waves.write(registers.start, to_words(Pointers(op, waves, addresses, ZERO, None, 4 * len(registers)).read()))
         waves.counters.issue(op.instruction, "smem", registers)
 
     return step

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..registers import Array, to_bytes, to_words
+from ..registers import Array, once_if_alike, to_bytes, to_words
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Form:
     def words(self, data: Array) -> list[Array]:
         if self.size >= 4:
             return to_words(data)
-        word = np.ascontiguousarray(data).view(f"{'i' if self.signed else 'u'}{self.size}")[..., 0].astype(np.uint32)
+        data = np.ascontiguousarray(once_if_alike(data))
+        word = data.view(f"{'i' if self.signed else 'u'}{self.size}")[..., 0].astype(np.uint32)
         # With ECC on the registers a d16 load clears the other half, so compiled code never counts on keeping it.
         return [word if self.half is None else (word & 0xFFFF) << 16 * self.half]
 

@@ -39,8 +39,7 @@ def _data(op: Operation, index: int) -> Callable[[Waves], list[Array]]:
 
 
 def _fetch(waves: Waves, locate: Addressing, size: int) -> Array:
-    pieces = locate(waves, size)
-    data = [piece.read(size // len(pieces)) for piece in pieces]
+    data = [piece.read() for piece in locate(waves, size)]
     return data[0] if len(data) == 1 else np.concatenate(np.broadcast_arrays(*data), axis=-1)
 
 
@@ -107,7 +106,7 @@ def _atomic(atomic: Atomic) -> Builder:
         def step(waves: Waves) -> None:
             pointers, *_ = locate(waves, atomic.size)
             addresses, operands = pointers.spread(pointers.addresses), atomic.operands(words(waves), waves.shape)
-            pointers.log("atomic", pointers.locate(addresses, pointers.chosen(), atomic.size, "atomic"))
+            pointers.log("atomic", pointers.locate(addresses, pointers.chosen(), "atomic").regions)
             addresses, before = addresses.ravel(), np.zeros((addresses.size, atomic.size), np.uint8)
             for now in turns(addresses, pointers.chosen()):
                 located = waves.memory.locate(addresses[now], atomic.size, "atomic", overhang=True)

@@ -1,16 +1,13 @@
 """How far each access of a CU has to go: to L1, to its XCD's L2, or past that."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
+from ..addresses import LINE, Addresses, blocks
 from ..registers import Array
 from . import passes
-from .machine import CUS, L1_BYTES, XCDS
-from .record import Code, Kind, Record
-from .trace import LINE, OFF, Addresses
+from .machine import L1_BYTES
+from .record import Code, Kind
 
 WRITE = 64  # Bytes in a write to L2.
 
@@ -25,47 +22,15 @@ class Step(NamedTuple):
     sharers: int = 0  # If it goes past L2: how many of the XCD's workgroups want its least wanted line.
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """What the workgroups that run at one time do to global memory."""
-
-    busy_cus: int
-    bytes_read: int  # Each line counted once.
-    bytes_stored: int
-    readers: dict[int, int]  # For each line that one XCD reads, how many of its workgroups do.
-
-
 def _touched(offsets: Array, size: int, block: int) -> Array:
-    touched = np.unique(passes.blocks(offsets, size, block))
-    return touched[touched != OFF]
-
-
-def footprint(record: Record, groups: range, xcd: int) -> Footprint:
-    read, read_by, stored = [np.zeros(0, int)], [np.zeros(0, int)], 0
-    for path in record.paths:
-        running = (groups.start <= path.groups) & (path.groups < groups.stop)
-        for each in path.addresses if running.any() else ():
-            if each.in_lds:
-                continue
-            if path.code[each.position].kind is not Kind.LOAD:
-                stored += int(passes.bytes_moved(each).sum(1)[each.which[running]].sum())
-                continue
-            for pattern in np.unique(each.which[running]):
-                lines, chosen = _touched(each.patterns[pattern], each.size, LINE), running & (each.which == pattern)
-                read.append(np.add.outer(np.unique(each.origins[chosen]) // LINE, lines).ravel())
-                chosen &= path.groups % XCDS == xcd
-                pairs = np.add.outer(lines, each.origins[chosen] // LINE) * len(groups) + path.groups[chosen]
-                read_by.append(pairs.ravel() - groups.start)
-    lines, counts = np.unique(np.unique(np.concatenate(read_by)) // len(groups), return_counts=True)
-    readers = dict(zip(lines.tolist(), counts.tolist(), strict=True))
-    return Footprint(min(len(groups), CUS), LINE * len(np.unique(np.concatenate(read))), stored, readers)
+    return passes.distinct(blocks(offsets, size, block))
 
 
 class Caches:
     """L1 drops the line that was used longest ago. L2 is taken to keep whatever this CU has read."""
 
-    def __init__(self, chip: Footprint) -> None:
-        self.readers = chip.readers
+    def __init__(self, readers: dict[int, int]) -> None:
+        self.readers = readers
         self.l1: OrderedDict[int, None] = OrderedDict()
         self.l2: set[int] = set()
         self.accesses: dict[Addresses, Array] = {}

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
+from ..addresses import LINE, OFF, Addresses, blocks
 from ..registers import LANES, Array
 from .record import Code
-from .trace import LINE, OFF, Addresses
 
 BYTES_PER_ACCESS = 64  # The most that one L1 access moves: four lanes of 16 bytes.
 
@@ -20,10 +20,12 @@ def _first_of_each(values: Array) -> tuple[Array, Array]:
     return values, (np.diff(values, axis=-1, prepend=OFF) != 0) & (values != OFF)
 
 
-def blocks(offsets: Array, size: int, block: int) -> Array:
-    """The aligned blocks that hold each lane's first byte and its last, along a new axis."""
-    offsets = offsets[..., None]
-    return np.where(offsets == OFF, OFF, (offsets + np.array([0, size - 1])) // block)
+def distinct(values: Array) -> Array:
+    """`np.unique` less the lanes that are off. Sorting is several times quicker than its hashing."""
+    values = np.sort(values, axis=None)
+    first = values != OFF
+    first[1:] &= values[1:] != values[:-1]
+    return values[first]
 
 
 def bytes_moved(addresses: Addresses) -> Array:
@@ -50,8 +52,8 @@ def _lds_passes(data: bytes, shape: tuple[int, ...], size: int, writes: bool) ->
     phases = _B128_PHASES if size == 16 and not writes else np.arange(LANES).reshape(-1, lanes)
     offsets = np.frombuffer(data, np.int64).reshape(shape)[:, :, phases, None]
     words = np.where(offsets == OFF, OFF, offsets // 4 + np.arange(words_per_lane))
-    words, distinct = _first_of_each(words.reshape(-1, lanes * words_per_lane))
+    words, first = _first_of_each(words.reshape(-1, lanes * words_per_lane))
     slots = np.arange(len(words))[:, None] * banks + words % banks
-    depth = np.bincount(slots[distinct], minlength=len(words) * banks).reshape(*shape[:2], -1, banks).max(-1)
+    depth = np.bincount(slots[first], minlength=len(words) * banks).reshape(*shape[:2], -1, banks).max(-1)
     conflicts = np.maximum(depth - 1, 0).sum(-1)
     return len(phases) + conflicts, conflicts

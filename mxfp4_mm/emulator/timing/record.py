@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..addresses import Addresses
 from ..assembly import Instruction
 from ..checks.hazards import Trait
 from ..registers import Array
-from .trace import Addresses
 
 
 class Kind(IntEnum):
@@ -85,6 +85,16 @@ class Path:
             own[:0] = [each.of(*members) for each in self.traced[start:end]]
             members[axis], end = np.flatnonzero(chosen)[members[axis]], start
         return [each.of(*members) for each in self.traced[:end]] + own
+
+    @cached_property
+    def lines_loaded(self) -> list[tuple[Addresses, Array]]:
+        """For each load from global memory, the lines that each of its patterns touches."""
+        loads = (each for each in self.addresses if not each.in_lds and self.code[each.position].kind is Kind.LOAD)
+        return [(each, each.lines()) for each in loads]
+
+    @cached_property
+    def multiplies(self) -> bool:
+        return any(code.kind is Kind.MATRIX for code in self.code)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..addresses import LINE, Addresses
 from ..registers import Array
 from ..waves import Waves
 from .costs import Costs
@@ -14,7 +15,6 @@ from .estimate import call_us
 from .machine import SIMDS, resident_groups
 from .passes import BYTES_PER_ACCESS
 from .record import Code, Path, Record, describe
-from .trace import LINE, Addresses
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,11 @@ class LaunchReport:
         return sum(not wait.steps for wait in costs_of(self).loop_waits)
 
     @property
+    def kernel_us(self) -> float:
+        """The part of the estimate that is the kernel's own, without the harness's share or a gap between launches."""
+        return costs_of(self).estimate.kernel_us
+
+    @property
     def estimated_us(self) -> float:
         """An estimate, not a measurement, of the harness's time for a call that makes only this launch."""
         return estimate_call([self])
@@ -88,13 +93,14 @@ def estimate_call(launches: Sequence[LaunchReport]) -> float:
     """The estimate, in microseconds, for a call that makes these launches. The harness's share is counted once."""
     if not launches:
         raise ValueError("`launches` is empty: there is nothing to estimate")
-    return call_us(costs_of(launch).estimate.kernel_us for launch in launches)
+    return call_us(launch.kernel_us for launch in launches)
 
 
 def _as_on_a_gpu(path: Waves) -> list[Addresses]:
     """A GPU's allocations start on a line. The CPU's may start halfway along one, which must not change the costs."""
     traced = list(path.trace.addresses)
-    examples = {index: address for index, each in enumerate(traced) if not each.in_lds and (address := each.example())}
+    extremes = {index: each.extremes() for index, each in enumerate(traced) if not each.in_lds}
+    examples = {index: each[-1] for index, each in extremes.items() if len(each)}
     for region, chosen in path.memory.regions_of(np.array(list(examples.values()), np.int64)):
         if region and (region.address - region.host + region.tensor.untyped_storage().data_ptr()) & LINE // 2:
             for index in np.array(list(examples))[chosen]:

@@ -76,7 +76,7 @@ def simulate(work: Round, machine: Machine) -> tuple[float, dict[Code, float]]:
     at_barrier: dict[int, list[tuple[float, int]]] = {group: [] for group in running}
     ready = sorted((wave.turn * machine.dispatch, index) for index, wave in enumerate(work.waves))
     # With every CU multiplying, the chip cannot hold its peak rate.
-    matrix_pass = max(machine.matrix_pass, machine.loaded_matrix_pass * work.chip.busy_cus / CUS)
+    matrix_pass = max(machine.matrix_pass, machine.loaded_matrix_pass * work.chip.multiplying_cus / CUS)
     vector_free, matrix_free, lds_free, end, last = [0.0] * SIMDS, [0.0] * SIMDS, 0.0, 0.0, waves[0]
     while ready:
         began, index = heapq.heappop(ready)

@@ -1,15 +1,17 @@
 """The work of one CU: its waves' instructions, each with what its addresses ask of LDS, L1 and memory."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..registers import Array
-from .caches import Caches, Footprint, Step, footprint
+from .caches import Caches, Step
+from .footprint import Footprint, footprint, readers
 from .machine import CUS, SIMDS, XCDS, resident_groups
 from .record import Kind, Path, Record
 
 _UNTRACED_LDS_PASSES = 2  # Of a permute, which uses the LDS's crossbar and not its banks.
+_ALIKE = 1.25  # Rounds whose footprints are within this factor may be played once, at their mean.
 
 
 @dataclass(frozen=True)
@@ -29,31 +31,38 @@ class Round:
 
 
 def rounds(record: Record, cu: int) -> list[tuple[Round, int]]:
-    """The CU takes its workgroups as many at a time as fit. One round stands for all of its length, so many times."""
-    groups = np.arange(cu, record.workgroups, CUS)
+    """The CU takes its workgroups as many at a time as fit. One round stands for all that are like it, so many times.
+
+    Rounds are alike if the CU's workgroups are as long and the chip is about as busy. A last round that few CUs take
+    part in has more of the bandwidth, and so has one in which many workgroups read the same bytes.
+    """
     lengths = np.zeros(record.workgroups, int)
     for path in record.paths:
         lengths[path.groups] += len(path.code)
-    resident = resident_groups(record.waves_per_group, record.vgprs, record.lds_bytes)
-    alike: dict[tuple[int, ...], list[Array]] = {}
-    for together in np.split(groups, range(resident, len(groups), resident)):
-        alike.setdefault(tuple(sorted(lengths[together])), []).append(together)
-    return [(_round(record, each[0]), len(each)) for each in alike.values()]
+    step = CUS * resident_groups(record.waves_per_group, record.vgprs, record.lds_bytes)
+    alike: dict[tuple[int, ...], list[tuple[range, Footprint]]] = {}
+    for first in range(0, record.workgroups - cu, step):
+        running = range(first, min(first + step, record.workgroups))
+        chip = footprint(record, running)
+        busy = (round(math.log(1 + each, _ALIKE)) for each in chip)
+        alike.setdefault((*busy, *sorted(lengths[running[cu::CUS]])), []).append((running, chip))
+    return [
+        (_round(record, cu, each[0][0], Footprint(*np.mean([chip for _, chip in each], 0).tolist())), len(each))
+        for each in alike.values()
+    ]
 
 
-def _round(record: Record, groups: Array) -> Round:
-    first, last = groups[0] // CUS * CUS, (groups[-1] // CUS + 1) * CUS
-    chip = footprint(record, range(first, min(last, record.workgroups)), groups[0] % XCDS)
+def _round(record: Record, cu: int, running: range, chip: Footprint) -> Round:
     waves, accesses = [], []
-    for slot, group in enumerate(groups.tolist()):
+    for slot, group in enumerate(running[cu::CUS]):
         for path in record.paths:
             for row in np.flatnonzero(path.groups == group).tolist():
                 plain = _plain_steps(path)
                 for column, wave in enumerate(path.waves.tolist()):
-                    waves.append(Wave(group, (slot + wave) % SIMDS, int(group - first) // XCDS, list(plain)))
+                    waves.append(Wave(group, (slot + wave) % SIMDS, (group - running.start) // XCDS, list(plain)))
                     accesses += [(each, waves[-1].steps, row, column) for each in path.addresses]
     # The caches see the accesses as if the waves ran in lock step.
-    caches = Caches(chip)
+    caches = Caches(readers(record, running, cu % XCDS))
     for each, steps, row, column in sorted(accesses, key=lambda access: access[0].position):
         steps[each.position] = caches.access(steps[each.position], each, row, column)
     return Round(waves, chip)
