@@ -29,6 +29,7 @@ COSTS = {
     "same_step_waits": "same-step waits",
     "busiest_cu_bytes": "bytes, busiest CU",
     "occupancy": "occupancy",
+    "kernel_us": "in the kernel, us",
     "estimated_us": "estimate, us",
     "bound": "bound by",
 }
@@ -44,10 +45,17 @@ _CAVEAT = (
     f"Times are estimates of what the leaderboard's harness would report on an MI355X, not measurements: {ERROR}. "
     "A kernel's estimate is for a call that launches only it."
 )
+_FLOOR = "The floor is a call's fixed cost, and the time to read the chosen experts' weights once at full bandwidth."
+
+
+def label(row: Row) -> str:
+    if "shape" in row:
+        return shape_label(row["shape"])
+    return f"{row['layer']} T={row['tokens']} {row['routing']} A{row['activation_bits']}"
 
 
 def _cells(values: Row, fields: Any) -> list[Any]:
-    return [f"{values[field]:.2f}" if field == "estimated_us" else values[field] for field in fields]
+    return [f"{values[field]:.2f}" if field.endswith("_us") else values[field] for field in fields]
 
 
 def _lines(label: str, kernel: Row) -> str:
@@ -71,13 +79,16 @@ def _kernels(rows: list[tuple[str, Row]]) -> list[str]:
     kernels = [(label, kernel) for label, row in rows for kernel in row["kernels"]]
     tables = [
         markdown_table(
-            ["M,N,K", "kernel", *fields.values()],
+            ["call", "kernel", *fields.values()],
             [[label, kernel["name"], *_cells(kernel, fields)] for label, kernel in kernels],
             text_columns=2,
         )
         for fields in (COUNTS, COSTS)
     ]
+    left_out = [f"- {label}: {', '.join(row['torch_kernels'])}" for label, row in rows if row["torch_kernels"]]
+    warning = "These calls also launch torch's own kernels, whose costs and time are left out of every figure:"
     return [
+        *([warning, "\n".join(left_out)] if left_out else []),
         *tables,
         _LEGEND,
         _CAVEAT,
@@ -90,12 +101,23 @@ def _mean(rows: list[Row]) -> float:
     return geometric_mean(row["estimated_us"] for row in rows)
 
 
-def render(rows: list[Row]) -> str:
-    calls = [[shape_label(row["shape"]), *_cells(row, ("plan", "launches", "estimated_us"))] for row in rows]
+def _shapes(rows: list[Row]) -> str:
+    calls = [[label(row), *_cells(row, ("plan", "launches", "estimated_us"))] for row in rows]
     if len(rows) > 1:
         calls.append(["geometric mean", "", "", f"{_mean(rows):.2f}"])
-    table = markdown_table(["M,N,K", "plan", "launches", "estimate, us"], calls, text_columns=2)
-    return "\n\n".join([table, *_kernels([(shape_label(row["shape"]), row) for row in rows])])
+    return markdown_table(["M,N,K", "plan", "launches", "estimate, us"], calls, text_columns=2)
+
+
+def _layers(rows: list[Row]) -> str:
+    fields = "layer", "routing", "tokens", "activation_bits", "experts_chosen", "launches", "estimated_us", "floor_us"
+    calls = [[*_cells(row, fields), f"{row['estimated_us'] / row['floor_us']:.2f}"] for row in rows]
+    header = ["layer", "routing", "tokens", "bits", "experts chosen", "launches", "estimate, us", "floor, us", "ratio"]
+    return f"{markdown_table(header, calls, text_columns=2)}\n\n{_FLOOR}"
+
+
+def render(shapes: list[Row], layers: list[Row]) -> str:
+    tables = [table(rows) for table, rows in ((_shapes, shapes), (_layers, layers)) if rows]
+    return "\n\n".join([*tables, *_kernels([(label(row), row) for row in shapes + layers])])
 
 
 def render_comparison(first: list[Row], second: list[Row]) -> str:

@@ -5,8 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
-from mxfp4_mm.cli import main
+import mxfp4_mm
+from mxfp4_mm.cli import inspect_experts, main
+from mxfp4_mm.emulator import emulate, estimate_call
 from mxfp4_mm.emulator.timing.machine import ERROR
 
 ENTRY = """
@@ -21,7 +24,7 @@ def gather(x, out, STRIDE: tl.constexpr):
 
 def custom_kernel(data):
     for _ in range(LAUNCHES):
-        gather[(1,)](torch.zeros(4096 * STRIDE, dtype=torch.int32), torch.empty(4096, dtype=torch.int32), STRIDE)
+        gather[(1,)](torch.empty(4096 * STRIDE, dtype=torch.int32), torch.empty(4096, dtype=torch.int32), STRIDE)
 """
 SHAPE = ["--shape", "1,16,64"]
 
@@ -88,3 +91,75 @@ def test_the_entry_that_cannot_be_used_is_named(capsys, tmp_path, entries, sourc
     assert main(["inspect", entries[0], str(broken), *SHAPE]) == 2
     printed = capsys.readouterr()
     assert reason in printed.err and str(broken) in printed.err and not printed.out
+
+
+WITH_TORCH = """
+launch = custom_kernel
+
+@torch.library.custom_op("inspect_test::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+def custom_kernel(data):
+    out = torch.zeros(16, 16, device="cuda")
+    launch(data)
+    out.view(torch.int32).T[1:].unsqueeze(0).squeeze_(0), out.contiguous().reshape(-1), out.float(), out.new_empty(4)
+    return doubled(out.add_(1)).to(torch.bfloat16)
+"""
+
+
+def test_torchs_own_kernels_are_counted_and_said_to_be_left_out(capsys, tmp_path, entries):
+    entry = shutil.copytree(Path(entries[0]).parent, tmp_path / "copy") / "entry.py"
+    entry.write_text(ENTRY + WITH_TORCH)
+    assert main(["inspect", entries[0], str(entry), *SHAPE, "--json"]) == 0
+    plain, mixed = json.loads(capsys.readouterr().out)
+    assert (plain["launches"], plain["torch_kernels"]) == (1, [])
+    assert (mixed["launches"], mixed["torch_kernels"]) == (5, ["zeros", "add_", "mul", "_to_copy"])
+    assert main(["inspect", entries[0], str(entry), *SHAPE]) == 0
+    assert "left out of every figure:\n\n- 1,16,64 B: zeros, add_, mul, _to_copy\n\n" in capsys.readouterr().out
+
+
+@pytest.fixture
+def small_layer(monkeypatch):
+    layer = inspect_experts.LAYERS["moe-mxfp4-33"]
+    model = layer.model._replace(name="small", experts=9, top_k=3, hidden=256, intermediate=128)
+    monkeypatch.setattr(inspect_experts, "LAYERS", {"small": layer._replace(model=model, tokens=(2,))})
+    return inspect_experts.LAYERS["small"]
+
+
+def test_a_layer_is_shown_beside_its_floor(capsys, small_layer):
+    assert main(["inspect", "--set", "experts", *SHAPE]) == 0
+    text = capsys.readouterr().out
+    [cells] = [line.split("|") for line in text.splitlines() if line.startswith("| small | even")]
+    chosen, _, estimate, floor, ratio = map(float, cells[5:-1])
+    assert floor == pytest.approx(4.06 + chosen * 3 * 256 * 128 * 17 / 32 / 5.8e6, abs=0.006)
+    assert ratio == pytest.approx(estimate / floor, abs=0.01) and ratio > 1
+    assert "| 1,16,64 " in text and "small T=2 even A4" in text and "torch's own" not in text
+
+
+def test_zeros_give_the_estimate_that_random_values_do(capsys, small_layer):
+    assert main(["inspect", "--layer", "small", "--tokens", "5", "--routing", "skewed", "--json"]) == 0
+    [row] = json.loads(capsys.readouterr().out)
+    generator = torch.Generator().manual_seed(0)
+    stacks = (mxfp4_mm.quantize(torch.randn(9 * 256, k, generator=generator)) for k in (256, 128))
+    tensors = (each.view(torch.uint8).view(9, 256, -1) for stack in stacks for each in stack)
+    layer = mxfp4_mm.MXFP4Experts.from_packed(*tensors, activation_bits=4)
+    ids = inspect_experts.Case(small_layer, 5, "skewed", 4).ids()
+    with emulate() as launches:
+        layer(torch.randn(5, 256, generator=generator).bfloat16(), ids, torch.rand(5, 3, generator=generator))
+    assert (row["estimated_us"], row["experts_chosen"]) == (estimate_call(launches), len(ids.unique()))
+    assert [kernel["instructions"] for kernel in row["kernels"]] == [launch.instructions for launch in launches]
+
+
+def test_every_token_of_moe_mxfp4_chooses_the_last_expert_and_eight_others():
+    ids = inspect_experts.Case(inspect_experts.LAYERS["moe-mxfp4-257"], 128, "even", 4).ids()
+    assert ids.shape == (128, 9) and (ids[:, -1] == 256).all() and ids.sort().values.diff().all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [(["mine.py", "--set", "experts"], "mine.py cannot be used"), (["--tokens", "8193"], "--tokens must be at most")],
+)
+def test_what_cannot_be_done_with_experts_is_refused(capsys, arguments, reason):
+    assert main(["inspect", *arguments]) == 2
+    assert reason in capsys.readouterr().err
