@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-def _storages(values: Any) -> set[int]:
+def _storages(values: Any) -> set[torch.UntypedStorage]:
     tensors = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor) and each.layout == torch.strided)
-    return {each.untyped_storage()._cdata for each in tensors if each.numel()}
+    return {each.untyped_storage() for each in tensors if each.numel()}
 
 
 class TorchKernels(TorchDispatchMode):
@@ -29,7 +29,7 @@ class TorchKernels(TorchDispatchMode):
             with self:
                 return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
         result, name = op(*args, **kwargs), op.overloadpacket.__name__
-        in_place = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
-        if "empty" not in name and (in_place or _storages(result) - _storages((args, kwargs))):
+        in_place = name.endswith("_") and torch.Tag.inplace_view not in op.tags
+        if "empty" not in name and (in_place or _storages(result) - _storages(args)):
             self.names.append(name)
         return result

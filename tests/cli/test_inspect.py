@@ -104,7 +104,7 @@ def custom_kernel(data):
     out = torch.zeros(16, 16, device="cuda")
     launch(data)
     out.view(torch.int32).T[1:].unsqueeze(0).squeeze_(0), out.contiguous().reshape(-1), out.float(), out.new_empty(4)
-    return doubled(out.add_(1)).to(torch.bfloat16)
+    return doubled(torch.neg(out.add_(1), out=out.new_empty(16, 16))).to(torch.bfloat16)
 """
 
 
@@ -114,9 +114,9 @@ def test_torchs_own_kernels_are_counted_and_said_to_be_left_out(capsys, tmp_path
     assert main(["inspect", entries[0], str(entry), *SHAPE, "--json"]) == 0
     plain, mixed = json.loads(capsys.readouterr().out)
     assert (plain["launches"], plain["torch_kernels"]) == (1, [])
-    assert (mixed["launches"], mixed["torch_kernels"]) == (5, ["zeros", "add_", "mul", "_to_copy"])
+    assert (mixed["launches"], mixed["torch_kernels"]) == (6, ["zeros", "add_", "neg", "mul", "_to_copy"])
     assert main(["inspect", entries[0], str(entry), *SHAPE]) == 0
-    assert "left out of every figure:\n\n- 1,16,64 B: zeros, add_, mul, _to_copy\n\n" in capsys.readouterr().out
+    assert "left out of every figure:\n\n- 1,16,64 B: zeros, add_, neg, mul, _to_copy\n\n" in capsys.readouterr().out
 
 
 @pytest.fixture
