@@ -1,4 +1,4 @@
-"""The leaderboard's shapes, and the kernel and tile pinned for each on each GPU.
+"""The leaderboard's shapes, and the kernel and tile pinned for each on gfx950.
 
 `mxfp4-mm tune` prints entries for these tables. After an edit, run `python tools/bundle.py`.
 """
@@ -27,11 +27,10 @@ GFX950_USE_PLAIN = False
 
 # fmt: off
 # Chosen by the emulator's estimate. Not timed on an MI355X.
-COALESCED: Entry = {"kernel": "shared_rows", "convert": "bf16", "group_lanes": 2}
+COALESCED: Entry = {"kernel": "shared_rows", "group_lanes": 2}
 GFX950_GLUON: dict[Shape, Entry] = {
     (4, 2880, 512):    {**COALESCED, "block_m": 16, "block_n": 32, "block_k": 512, "k_warps": 4},
-    (16, 2112, 7168):  {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 1024, "k_warps": 4,
-                        "split_k": 7, "reduce": "flags"},
+    (16, 2112, 7168):  {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 1024, "k_warps": 4, "split_k": 7},
     (32, 4096, 512):   {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 512, "k_warps": 4},
     (32, 2880, 512):   {**COALESCED, "block_m": 16, "block_n": 32, "block_k": 512, "k_warps": 4},
     (64, 7168, 2048):  {**COALESCED, "block_m": 16, "block_n": 112, "block_k": 2048, "warps": 8, "interleave": True},
@@ -55,17 +54,3 @@ GFX950_PLAIN: dict[Shape, Entry] = {
 # fmt: on
 
 GFX950 = GFX950_PLAIN if GFX950_USE_PLAIN else GFX950_GLUON
-
-# The fastest of the plans raced on an H100.
-# fmt: off
-SM90: dict[Shape, Entry] = {
-    (4, 2880, 512):    {"kernel": "hopper_lanes", "block_m": 8, "block_n": 32, "warps": 8, "share": 2},
-    (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 3, "split_k": 2},
-    (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
-    (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
-    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "stages": 6},
-    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 3},
-}
-# fmt: on
-
-PINNED: dict[str, dict[Shape, Entry]] = {"gfx950": GFX950, "sm90": SM90}

@@ -3,18 +3,19 @@
 """C = quantize(A) @ B.T in MXFP4, for AMD gfx950.
 
 At these sizes the time is the launch and the trips to memory. So the GEMM quantizes A itself, in registers, with
-v_cvt_scalef32_pk_fp4_f32, and loads the shuffled weights straight into the operands of the scaled MFMA. The kernels are
-written in Gluon. If one fails to compile, a plain tl.dot_scaled kernel takes its place, with a warning.
+v_cvt_scalef32_pk_fp4_f32, and loads the shuffled weights straight into the operands of the scaled MFMA. A long K is
+split over workgroups, and a reduce kernel sums their parts. Large shapes go to aiter's ASM GEMM if it is installed.
+If the Gluon kernel fails to compile, a plain tl.dot_scaled kernel takes its place, with a warning.
 
-Nothing is kept between calls but compiled kernels. CPU tensors run in plain torch. Any other GPU goes to the mxfp4-mm
-package if that is installed, and otherwise to a portable kernel.
+Nothing is kept between calls but plans and compiled kernels. CPU tensors run in plain torch. Any other GPU goes to
+the mxfp4-mm package if that is installed, and otherwise to a portable kernel.
 """
 
 from task import input_t, output_t
 
 
 def custom_kernel(data: input_t) -> output_t:
-    """Run the plan that is pinned for this GPU and shape, or else the one that the GPU's heuristic picks."""
+    """Run the plan that the table below pins for this (M, N, K), or else the one that the heuristic picks."""
     check_task_input(data)
     a, b, _, b_shuffle, b_scale_sh = data
     gemm = gemm_for(a.device)
@@ -22,49 +23,6 @@ def custom_kernel(data: input_t) -> output_t:
 
 
 # Everything below is written by tools/bundle.py. Edit the files that it names, then run it again.
-#
-# On gfx950, the ranked shapes run:
-#   M, N, K = (4, 2880, 512): shared_rows, tile 16 x 32
-#   M, N, K = (16, 2112, 7168): shared_rows, tile 16 x 64
-#   M, N, K = (32, 4096, 512): shared_rows, tile 16 x 64
-#   M, N, K = (32, 2880, 512): shared_rows, tile 16 x 32
-#   M, N, K = (64, 7168, 2048): shared_rows, tile 16 x 112
-#   M, N, K = (256, 3072, 1536): shared_rows, tile 32 x 96
-#
-# The parts, in order:
-#   configs.py: The leaderboard's shapes, and the kernel and tile pinned for each on each GPU.
-#   runtime/problem.py: A call: its description (Problem) and its tensors (Operands).
-#   runtime/schedule.py: How the work of a call is described: a Plan turns a Problem into a Schedule of launches.
-#   backends/common/backend.py: What a backend offers, and how a plan is chosen: the entry pinned in configs.py, else the backend's heuristic.
-#   formats/mxfp4.py: MXFP4 in torch: E2M1 elements, two to a byte, and one E8M0 scale for every 32 of them.
-#   formats/layouts.py: The shuffled layouts that the kernels read (aiter's), and their inverses. All tensors are uint8.
-#   backends/cpu/plans.py: The plan for CPU tensors.
-#   backends/common/shuffle.py: Where a kernel finds B's codes and scales: the shuffles of formats/layouts.py, as offsets. Gluon can call these too.
-#   backends/common/reduce.py: Sums split-K partials in a fixed order, so that the same input gives the same bits.
-#   backends/common/tiles.py: What the gfx950 and portable GEMMs share: their options, which tile a workgroup takes, and where its result goes.
-#   backends/common/plain_gemm.py: The plain Triton GEMM: a loop over K with layouts left to the compiler. A backend supplies the multiplication.
-#   backends/common/groups.py: The steps of quantizing that gfx950's convert and the portable kernel share.
-#   backends/gfx950/convert.py: Quantizes a tile of A in registers, with gfx950's convert. Triton and Gluon kernels share this code.
-#   backends/gfx950/fence.py: Holds LLVM's code motion back on gfx950, at the cost of no instruction.
-#   backends/gfx950/options.py: The options of every gfx950 plan.
-#   backends/gfx950/lanes.py: What the Gluon kernels for gfx950 share: operands in the lanes where the scaled MFMA wants them.
-#   backends/gfx950/quantize_once.py: gfx950: quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each.
-#   backends/gfx950/dot_scaled.py: The plain GEMM on gfx950: the hardware convert, then tl.dot_scaled.
-#   backends/gfx950/aiter.py: AMD's assembly GEMM from aiter, for large shapes on gfx950. aiter is optional.
-#   backends/gfx950/flags.py: Split-K in one launch, with no spinning and no zeroed state.
-#   runtime/compat.py: Every private name of torch and Triton that the package uses. Where one is missing, a public route takes over.
-#   backends/gfx950/epilogue.py: How the fused Gluon kernels end: the parts of K are summed, and the tile is stored in whole rows.
-#   backends/gfx950/fused_plan.py: What the plans of the fused Gluon kernels share.
-#   backends/gfx950/shared_rows.py: gfx950, up to a few hundred rows: a workgroup quantizes its rows of A into LDS, and its waves split N and K.
-#   backends/gfx950/plans.py: gfx950 (MI350X, MI355X): which kernel and tile suit a shape. The costs follow the emulator's estimate.
-#   backends/portable/dot.py: Quantizes and multiplies with no FP4 hardware. MXFP4 values are exact in bfloat16, so the product is a bf16 dot.
-#   backends/portable/plans.py: Any GPU without a kernel of its own: which tile of the portable kernel suits a shape.
-#   runtime/variants.py: Compiles and loads the variant of a kernel that a launch needs, with no tensor at hand.
-#   runtime/program.py: Runs a Schedule: allocates its tensors and launches its kernels.
-#   dispatch.py: The one path of a call: describe it, choose a backend's plan, compile it, run it.
-#   formats/validate.py: Checks of a call's arguments. They read no tensor's values, and build a message only to raise it.
-#   upload.py: What custom_kernel needs besides the dispatcher: a check of the leaderboard's tuple, and its three backends.
-
 import functools
 import importlib
 import importlib.util
@@ -76,9 +34,8 @@ import triton
 import triton.language as tl
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Sequence
-from dataclasses import MISSING, asdict, dataclass, fields, replace
-from operator import itemgetter
+from collections.abc import Callable, Container
+from dataclasses import asdict, dataclass, fields, replace
 from torch.nn.functional import pad
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -86,7 +43,11 @@ from triton.runtime import driver
 from typing import Any, ClassVar, NamedTuple
 
 
-# ==== configs.py ====
+# ==================== The shapes ====================
+
+
+# ---- configs.py
+# The leaderboard's shapes, and the kernel and tile pinned for each on gfx950.
 # `mxfp4-mm tune` prints entries for these tables. After an edit, run `python tools/bundle.py`.
 
 Shape = tuple[int, int, int]
@@ -96,11 +57,10 @@ Entry = dict[str, str | int]
 GFX950_USE_PLAIN = False
 
 # Chosen by the emulator's estimate. Not timed on an MI355X.
-COALESCED: Entry = {"kernel": "shared_rows", "convert": "bf16", "group_lanes": 2}
+COALESCED: Entry = {"kernel": "shared_rows", "group_lanes": 2}
 GFX950_GLUON: dict[Shape, Entry] = {
     (4, 2880, 512):    {**COALESCED, "block_m": 16, "block_n": 32, "block_k": 512, "k_warps": 4},
-    (16, 2112, 7168):  {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 1024, "k_warps": 4,
-                        "split_k": 7, "reduce": "flags"},
+    (16, 2112, 7168):  {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 1024, "k_warps": 4, "split_k": 7},
     (32, 4096, 512):   {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 512, "k_warps": 4},
     (32, 2880, 512):   {**COALESCED, "block_m": 16, "block_n": 32, "block_k": 512, "k_warps": 4},
     (64, 7168, 2048):  {**COALESCED, "block_m": 16, "block_n": 112, "block_k": 2048, "warps": 8, "interleave": True},
@@ -124,344 +84,226 @@ GFX950_PLAIN: dict[Shape, Entry] = {
 
 GFX950 = GFX950_PLAIN if GFX950_USE_PLAIN else GFX950_GLUON
 
-# The fastest of the plans raced on an H100.
-SM90: dict[Shape, Entry] = {
-    (4, 2880, 512):    {"kernel": "hopper_lanes", "block_m": 8, "block_n": 32, "warps": 8, "share": 2},
-    (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 3, "split_k": 2},
-    (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
-    (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
-    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "stages": 6},
-    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 3},
-}
 
-PINNED: dict[str, dict[Shape, Entry]] = {"gfx950": GFX950, "sm90": SM90}
+# ==================== The kernels ====================
+
+
+# ---- backends/gfx950/shared_rows.py
+# gfx950, up to a few hundred rows: a workgroup quantizes its rows of A into LDS, and its waves split N and K.
+
+@gluon.jit(do_not_specialize=["m"])
+def shared_rows_gemm(out, a, b, scales, bias, m, row_stride, column_stride, N: tl.constexpr, K: tl.constexpr,
+        STEPS: tl.constexpr, TRANSPOSED: tl.constexpr, PARTIAL: tl.constexpr, PLAN: tl.constexpr):
+    BLOCK_M: tl.constexpr = PLAN.block_m
+    BLOCK_N: tl.constexpr = PLAN.block_n
+    BLOCK_K: tl.constexpr = PLAN.block_k
+    WIDTH: tl.constexpr = PLAN.width
+    SLICE_K: tl.constexpr = PLAN.slice_k
+    WAVES: tl.constexpr = PLAN.warps
+    PARTS: tl.constexpr = PLAN.k_warps
+    CONVERT: tl.constexpr = PLAN.convert
+    B_CACHE: tl.constexpr = PLAN.b_cache
+    SLICES: tl.constexpr = BLOCK_K // SLICE_K
+    # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
+    EARLY: tl.constexpr = 1 if PLAN.interleave else SLICES
+    GROUPS: tl.constexpr = SLICE_K // 32
+    MFMA: tl.constexpr = mfma_layout(PLAN.mfma, PARTS, WAVES // PARTS, WIDTH)
+    B_SHAPE: tl.constexpr = (PARTS, SLICE_K // PARTS // 2, WIDTH)
+    A_CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
+    A_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(A_CODES, [PARTS, BLOCK_M, B_SHAPE[1]]), 0)
+    B_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, MFMA, 16), B_SHAPE), 1)
+    RAGGED: tl.constexpr = K % BLOCK_K != 0 or STEPS > 1
+
+    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, PLAN.group_m, PLAN.xcds)
+    k0 = gl.program_id(1) * (STEPS * BLOCK_K) if PARTIAL else 0
+    end = gl.minimum(k0 + STEPS * BLOCK_K, K) if STEPS > 1 else K
+    rows, k = tile_indices(BLOCK_M, SLICE_K, quantizing_layout(WAVES, SLICE_K, PLAN.group_lanes, TRANSPOSED))
+    a_first = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, column_stride)
+    # Loads return in order. With A's first, it is quantized while B is still on its way.
+    floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
+    scales_first = b_scale_slice(scales, n0, N, K, WIDTH, BLOCK_K)
+    runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
+    b_first = b_code_slice(b, n0, N, K, BLOCK_N, B_SHAPE, MFMA)
+    early = load_step(b_first, k0, end, EARLY * SLICE_K, SLICE_K, RAGGED, B_CACHE)
+    acc = gl.zeros([PARTS, BLOCK_M, WIDTH], gl.float32, MFMA)
+    begun = begin_tile(acc, bias, n0, N)
+
+    for _ in range(STEPS):
+        a_lds: tl.tuple = ()
+        b_codes = early
+        for i in gl.static_range(SLICES):
+            codes, exponents = quantize_tile(asm_fence(floats[i]), CONVERT, WAVES)
+            codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, gl.SwizzledSharedLayout(16, 1, 16, [1, 0]))
+            scales_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, a_scales_lds(BLOCK_M, GROUPS))
+            codes_lds.store(codes)
+            scales_lds.store(exponents)
+            a_lds += ((codes_lds, scales_lds),)
+            if i >= EARLY:
+                b_codes += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE),)
+        exponents = unshuffle_scale_tile(runs)
+        if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
+            exponents = gl.where(indices_of(exponents)[1] < (K - k0) // 32, exponents, 0)
+        b_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, in_lane_order(exponents.type.layout), exponents)
+        k0 += BLOCK_K
+        if STEPS > 1:  # The next step's loads take the registers as they come free.
+            floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
+            runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
+
+        shared: tl.tuple = ()
+        for i in gl.static_range(SLICES):
+            b_scales = read_parts(b_lds.slice(i * GROUPS, GROUPS, 1), PARTS, B_SCALES)
+            shared += ((read_parts(a_lds[i][0], PARTS, A_CODES), read_parts(a_lds[i][1], PARTS, A_SCALES), b_scales),)
+        if SLICES > 1:
+            acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
+        early = ()
+        for i in gl.static_range(SLICES):
+            acc = batched_mfma_scaled(shared[i][0], shared[i][1], "E2M1", b_codes[i], shared[i][2], acc)
+            if i < EARLY:
+                early += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE) if STEPS > 1 else b_codes[i],)
+    finish_tile(out, acc, begun, m0, n0, m, N, PARTIAL, PLAN)
+
+
+@gluon.jit
+def load_step(first, k0, end, BLOCK_K: tl.constexpr, SLICE_K: tl.constexpr, RAGGED: tl.constexpr, CACHE: tl.constexpr):
+    slices: tl.tuple = ()
+    for i in gl.static_range(0, BLOCK_K, SLICE_K):
+        slices += (load_slice(first, k0 + i, end, RAGGED, CACHE),)
+    return slices
+
+
+@gluon.jit
+def b_scale_slice(scales, n0, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr):
+    """A step's scales of B as they lie in memory, 16 bytes to a lane. Lanes that are left over load nothing."""
+    WAVES: tl.constexpr = gl.num_warps()
+    RUN: tl.constexpr = max(triton.next_power_of_2(BLOCK_K), 1024 * WAVES * 32 // WIDTH)
+    LANES: tl.constexpr = min(64, RUN // 16)
+    ALONG: tl.constexpr = min(WAVES, RUN // 16 // LANES)
+    LAYOUT: tl.constexpr = gl.BlockedLayout([1, 16], [64 // LANES, LANES], [WAVES // ALONG, ALONG], [1, 0])
+    block, byte = tile_indices(WIDTH // 32, RUN, LAYOUT)
+    n = n0 // 32 * 32 + block * 32
+    return Slice(scales, n // 32 * scale_offset(32, 0, K) + byte, (n < N) & (byte < BLOCK_K), byte // 256 * 256, 1)
+
+
+@gluon.constexpr_function
+def a_scales_lds(rows, groups):
+    """A word holds four scales that one lane needs, and the 64 words that a wave reads lie in 64 banks."""
+    down, along = ([1 << bit for bit in range(size.bit_length() - 1)] for size in (rows, groups))
+    low, high = [[0, 4], [0, 8], [0, 1], [0, 2]], [[0, group] for group in along[4:]]
+    return gl.SharedLinearLayout(low + [[row, 0] for row in down] + high)
+
+
+@gluon.constexpr_function
+def in_lane_order(layout):
+    """The LDS layout in which each lane of `layout` has 16 bytes together, next to its neighbour's."""
+    return gl.SharedLinearLayout(layout.reg_bases[:4] + layout.lane_bases + layout.warp_bases + layout.reg_bases[4:])
 
+
+@gluon.jit
+def read_parts(lds, PARTS: tl.constexpr, LAYOUT: tl.constexpr):
+    """[rows, k] in LDS as [parts, rows, k / parts]."""
+    ROWS: tl.constexpr = lds.shape[0]
+    SIZE: tl.constexpr = lds.shape[1] // PARTS
+    whole = gl.zeros([PARTS, ROWS, SIZE], gl.uint8, LAYOUT).permute(1, 0, 2).reshape(ROWS, PARTS * SIZE)
+    parts = lds.load(whole.type.layout).reshape(ROWS, PARTS, SIZE).permute(1, 0, 2)
+    return gl.convert_layout(parts, LAYOUT, assert_trivial=True)
 
-# ==== mxfp4_mm/runtime/problem.py ====
 
-class Gpu(NamedTuple):
-    arch: str  # "cpu", or a GPU's name, such as "gfx950" or "sm90"
-    processors: int  # SMs or CUs
-    has_aiter: bool = False
+# ---- backends/gfx950/lanes.py
+# What the Gluon kernels for gfx950 share: operands in the lanes where the scaled MFMA wants them.
+# A lane holds one scale group of one row or column: 16 bytes of codes, and their scale. Tensors have a leading
+# dimension, `parts`, for the waves that split K: A is [parts, rows, k] and B is [parts, k, columns].
 
+@gluon.constexpr_function
+def mfma_layout(size, parts, across, columns):
+    """Waves as `parts` of K by `across` N. A word of B's scales spans 32 columns, so those stay in one wave."""
+    tiles = 2 if size == 16 and columns >= 32 * across else 1
+    return gl.amd.AMDMFMALayout(4, [size, size, 2048 // size], True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
 
-class Problem(NamedTuple):
-    """Everything about a call but the values in its tensors. M >= 1, N >= 1 and K % 32 == 0."""
 
-    m: int
-    n: int
-    k: int
-    gpu: Gpu
-    dtype: torch.dtype = torch.bfloat16  # of A, the bias and the result: bfloat16 or float16
-    strides: tuple[int, ...] | None = None  # of A's rows and columns, in elements. None is contiguous.
-    has_bias: bool = False
-    activation_bits: int = 4
-    experts: int = 0  # weights in the stack. With 0 there is one weight, for every row.
-    top_k: int = 1  # rows of the product that share a row of A
-    gate: Any = None  # turns each two columns of the product into one of the result
-    aligned: bool = True  # whether A starts at a multiple of 16 bytes
+@gluon.constexpr_function
+def scale_layout(codes, operand):
+    """The layout [parts, rows or columns, groups] that puts each scale in the lane that has its codes."""
+    side, k = (1, 2) if operand == 0 else (2, 1)
+    registers, lanes, waves, shape = [
+        [[basis[0], basis[side], basis[k] // 16] for basis in bases]
+        for bases in (codes.reg_bases[4:], codes.lane_bases, codes.warp_bases, [codes.shape])
+    ]
+    return gl.DistributedLinearLayout(registers, lanes, waves, [], shape[0])
 
-    @property
-    def shape(self):
-        return self.m, self.n, self.k
 
-    @property
-    def a_strides(self):
-        return self.strides or (self.k, 1)
+@gluon.jit
+def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
-class Operands(NamedTuple):
-    """The inputs of quantize(a) @ B.T + bias."""
+@gluon.constexpr_function
+def quantizing_layout(waves, k, group_lanes, transposed):
+    """For [rows, k] of A. Lanes run the way that A lies in memory, so that a wave reads whole cache lines."""
+    width = 32 // group_lanes
+    lanes = 4 if transposed else min(64, k // width)
+    along = min(waves, k // width // lanes)
+    order = [0, 1] if transposed else [1, 0]
+    return gl.BlockedLayout([1, width], [64 // lanes, lanes], [waves // along, along], order)
 
-    a: torch.Tensor  # [M, K] with any strides, or [..., K] and contiguous
-    b: torch.Tensor  # shuffled codes, with N padded to 16: contiguous and 16-byte aligned, as are the scales
-    scales: torch.Tensor  # shuffled, with N padded to 256
-    bias: torch.Tensor | None = None  # [N], contiguous, of a's dtype
 
+class Slice(NamedTuple):
+    """Where the first slice along K of an operand's tile lies."""
 
-# ==== mxfp4_mm/runtime/schedule.py ====
+    base: tl.tensor
+    offsets: tl.tensor
+    inside: tl.tensor
+    k: tl.tensor  # of each element
+    stride: tl.tensor  # what a step of one along K adds to the offsets
 
-class Launch(NamedTuple):
-    """One kernel launch.
 
-    `tensors` names the kernel's leading parameters, in order: operands, "out", or scratch tensors. `arguments` holds
-    its other parameters and Triton's options. One that varies with M should be in the kernel's `do_not_specialize`.
-    """
+@gluon.jit
+def load_slice(first, k0, end, RAGGED: tl.constexpr, CACHE: tl.constexpr):
+    """The slice that starts at k0. If RAGGED, it is zero from `end` on."""
+    inside = first.inside & (first.k < end - k0) if RAGGED else first.inside
+    return gl.amd.cdna4.buffer_load(first.base, first.offsets + k0 * first.stride, inside, cache=CACHE)
 
-    kernel: Any
-    grid: tuple[int, ...]
-    tensors: tuple[str, ...]
-    arguments: dict[str, Any]
 
+@gluon.jit
+def b_code_slice(b, n0, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, SHAPE: tl.constexpr,
+        MFMA: tl.constexpr):
+    """B's codes [parts, bytes, columns]. The shuffle is the MFMA's lane order: a wave's load is 1 KB without a gap."""
+    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16)
+    left, n, byte = n0 // 32 * 32, axis_index(SHAPE[2], 2, CODES), k_index(SHAPE[0], SHAPE[1], 1, CODES)
+    offsets = code_offset(left, 0, K) + code_offset(n, byte, K)
+    return Slice(b, offsets, in_tile(left + n, n0, N, BLOCK_N, SHAPE[2]), byte // 16 * 32, 8)
 
-class TorchCall(NamedTuple):
-    """A step that is no Triton kernel. It writes into the tensors that it is given, or returns the call's result."""
 
-    function: Callable[..., torch.Tensor | None]
-    tensors: tuple[str, ...]
+@gluon.jit
+def axis_index(SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
+    """0 to SIZE along one axis of a three-dimensional layout."""
+    LOW: tl.constexpr = 1 if AXIS == 0 else 0
+    HIGH: tl.constexpr = 1 if AXIS == 2 else 2
+    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)
 
 
-class Scratch(NamedTuple):
-    """An uninitialised tensor that lives for one call."""
+@gluon.jit
+def k_index(PARTS: tl.constexpr, SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
+    return axis_index(PARTS, 0, LAYOUT) * SIZE + axis_index(SIZE, AXIS, LAYOUT)
 
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
+@gluon.jit
+def in_tile(n, n0, N: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr):
+    """Which of WIDTH columns are among the BLOCK_N from n0 on. The others are neither loaded nor stored."""
+    inside = n < N if N % BLOCK_N != 0 else n == n
+    if BLOCK_N < WIDTH:
+        inside &= (n >= n0) & (n < n0 + BLOCK_N)
+    return inside
 
-class Schedule(NamedTuple):
-    steps: tuple[Launch | TorchCall, ...]
-    scratch: tuple[Scratch, ...] = ()
 
-    def then(self, later):
-        return Schedule(self.steps + later.steps, self.scratch + later.scratch)
+@gluon.jit
+def indices_of(tile):
+    LAYOUT: tl.constexpr = tile.type.layout
+    return tile_indices(tile.shape[0], tile.shape[1], LAYOUT)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan(ABC):
-    """An algorithm with its tile. A subclass's fields are the keys of its entries in configs.py."""
-
-    kernel: ClassVar[str]
-
-    @abstractmethod
-    def prepare(self, problem):
-        """Describe the steps that solve the problem."""
-
-    def require(self, name, allowed):
-        value = getattr(self, name)
-        if isinstance(value, float) or value not in allowed:
-            raise ValueError(f"'{name}' of the {self.kernel} kernel must be in {allowed}, not {value!r}")
-
-    def entry(self):
-        """This plan as configs.py spells it, with defaults left out."""
-        defaults = {option.name: option.default for option in fields(self)}
-        return {"kernel": self.kernel} | {key: value for key, value in asdict(self).items() if value != defaults[key]}
-
-    def __str__(self):
-        return " ".join(str(value) if key == "kernel" else f"{key}={value}" for key, value in self.entry().items())
-
-
-def ceil_div(size, step):
-    """triton.cdiv takes microseconds, which a server would pay for each new M."""
-    return -(-size // step)
-
-
-# ==== mxfp4_mm/backends/common/backend.py ====
-
-def pinned_entry(problem):
-    """configs.py pins plans for the leaderboard's problem only: 4-bit activations and one weight."""
-    pinnable = problem.activation_bits == 4 and not problem.experts
-    return PINNED.get(problem.gpu.arch, {}).get(problem[:3]) if pinnable else None
-
-
-def planned_rows(problem):
-    """The M that a plan is chosen for. A server meets new ones all day, so neighbours share a choice.
-
-    M rounds up to 1, 2, 4, a multiple of 8 up to 512, and from there to one of 32 steps in each doubling.
-    """
-    m = problem.m
-    if problem.experts or pinned_entry(problem) is not None:
-        return m
-    bits = (m - 1).bit_length()
-    step = 1 << (bits if bits <= 3 else max(3, bits - 6))
-    return -(-m // step) * step
-
-
-class Backend(NamedTuple):
-    """The kernels that a kind of GPU can run. Its functions are pure: they see the Problem and nothing else."""
-
-    plans: tuple[type[Plan], ...]
-    heuristic: Callable[[Problem], Plan]
-    candidates: Callable[[Problem], list[Plan]]  # for the tuner to race
-    fallback: Callable[[Problem], Plan] | None = None  # if the chosen plan fails to compile
-    finds_aiter: Callable[[], bool] | None = None
-
-    def plan_from_entry(self, entry):
-        """The plan that an entry of configs.py spells."""
-        kernels = {plan.kernel: plan for plan in self.plans}
-        try:
-            if not isinstance(entry, dict) or str(entry.get("kernel")) not in kernels:
-                raise ValueError(f"it must be a dict whose 'kernel' is one that this GPU runs: {', '.join(kernels)}")
-            options = dict(entry)
-            plan = kernels[str(options.pop("kernel"))]
-            defaults = {option.name: option.default for option in fields(plan)}
-            if unknown := [key for key in options if key not in defaults]:
-                raise ValueError(f"the {plan.kernel} kernel has no {unknown[0]!r}, only {', '.join(defaults)}")
-            if missing := [key for key, default in defaults.items() if default is MISSING and key not in options]:
-                raise ValueError(f"the {plan.kernel} kernel needs {', '.join(missing)}")
-            return plan(**options)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"configs.py has the entry {entry!r}, but {error}") from None
-
-    def choose(self, problem):
-        rounded = Problem(planned_rows(problem), *problem[1:])
-        entry = pinned_entry(rounded)
-        return self.heuristic(rounded) if entry is None else self.plan_from_entry(entry)
-
-    def contenders(self, problem):
-        """The plans worth racing, today's choice first."""
-        return list(dict.fromkeys([self.choose(problem), *self.candidates(problem)]))
-
-
-# ==== mxfp4_mm/formats/mxfp4.py ====
-
-GROUP_SIZE = 32
-NAN_SCALE = 255
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-
-
-def to_mxfp4(x):
-    """Floats [..., K] to uint8 codes [..., K/2] and scales [..., K/32]. A NaN or Inf gives its group a NaN scale."""
-    groups = x.float().unflatten(-1, (x.shape[-1] // GROUP_SIZE, GROUP_SIZE))
-    size = groups.abs()
-    amax = size.amax(-1, keepdim=True)
-    # The added bit carries into the exponent from 1.75 up; the largest element, 6, has exponent 2.
-    scales = (((amax.view(torch.int32) + 0x200000) >> 23) - 2).clamp_(0, 253)
-    size *= ((254 - scales) << 23).view(torch.float32)
-    # Codes are 0.5 apart up to 2, 1 apart up to 4 and 2 apart beyond. round() takes a tie to the even code.
-    codes = (size * 2).round_().clamp_(max=size.round().add_(2)).clamp_(max=(size / 2).round_().add_(4))
-    codes = codes.nan_to_num_(7).clamp_(max=7).to(torch.uint8).add_(groups.signbit(), alpha=8).flatten(-2)
-    scales = scales.masked_fill_(~amax.isfinite(), NAN_SCALE).to(torch.uint8).squeeze(-1)
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous(), scales.contiguous()
-
-
-def from_mxfp4(codes, scales, dtype = torch.float32):
-    """uint8 codes [..., K/2] and scales [..., K/32] to [..., K]. The dtype must have at least 8 exponent bits."""
-    values = torch.tensor(E2M1_VALUES, dtype=dtype, device=codes.device)
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
-    groups = pairs.index_select(0, codes.flatten().int()).view(*scales.shape, GROUP_SIZE)
-    groups *= scales.view(torch.float8_e8m0fnu).float().to(dtype).unsqueeze(-1)
-    return groups.flatten(-2)
-
-
-# ==== mxfp4_mm/formats/layouts.py ====
-
-def shuffled_codes_shape(n, k):
-    return -(-n // 16) * 16, k // 2
-
-
-def shuffled_scales_shape(n, k):
-    return -(-n // 256) * 256, -(-k // (8 * GROUP_SIZE)) * 8
-
-
-def shuffle_codes(codes):
-    """[N, K/2], padded with zeros. Byte j of row n goes to n//16 * 8K + j//16 * 256 + n%16 * 16 + j%16."""
-    n, width = codes.shape
-    rows, _ = shuffled_codes_shape(n, 2 * width)
-    tiles = pad(codes, (0, 0, 0, rows - n)).reshape(rows // 16, 16, width // 16, 16)
-    return tiles.transpose(1, 2).contiguous().view(rows, width)
-
-
-def unshuffle_codes(shuffled, n):
-    rows, width = shuffled.shape
-    return shuffled.reshape(rows // 16, width // 16, 16, 16).transpose(1, 2).reshape(rows, width)[:n].contiguous()
-
-
-def unshuffle_scales(shuffled, n, k):
-    rows, width = shuffled.shape
-    tiles = shuffled.reshape(rows // 32, width // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
-    return tiles.reshape(rows, width)[:n, : k // GROUP_SIZE].contiguous()
-
-
-# ==== mxfp4_mm/backends/cpu/plans.py ====
-
-SLAB_ELEMENTS = 2**20
-
-
-@dataclass(frozen=True)
-class TorchPlan(Plan):
-    """Dequantize B a slab of rows at a time and multiply in float64, which holds every MXFP4 value."""
-
-    kernel = "torch"
-
-    def rounded(self, a, bits):
-        return from_mxfp4(*to_mxfp4(a), torch.float64)
-
-    def prepare(self, problem):
-        m, n, k = problem.shape
-        slab = max(SLAB_ELEMENTS // k // 16, 1) * 16
-
-        def run(a, b, scales, bias, out):
-            left = self.rounded(a.detach().view(m, k), problem.activation_bits)
-            b, scales = b.view(torch.uint8), unshuffle_scales(scales.view(torch.uint8), n, k)
-            for start in range(0, n, slab):
-                rows = slice(start, start + slab)
-                product = left @ from_mxfp4(unshuffle_codes(b[rows], n - start), scales[rows], torch.float64).T
-                out.view(m, n)[:, rows] = product if bias is None else product + bias.detach()[rows]
-
-        return Schedule((TorchCall(run, ("a", "b", "scales", "bias", "out")),))
-
-
-CPU_BACKEND = Backend((TorchPlan,), lambda problem: TorchPlan(), lambda problem: [])
-
-
-# ==== mxfp4_mm/backends/common/shuffle.py ====
-# Offsets are sums of a part for the row and a part for the place along K, so a kernel can take the two apart:
-# offset(n0 + n, g0 + g) = offset(n0, g0) + offset(n, g) whenever n0 % 32 == 0 and g0 % 8 == 0.
-
-@triton.jit
-def code_offset(n, byte, K: tl.constexpr):
-    """Byte `byte` of row n's K / 2. The 16 bytes of a group lie together, next to those of the 15 neighbouring rows."""
-    return n // 16 * (8 * K) + n % 16 * 16 + (byte // 16 * 256 + byte % 16)
-
-
-@triton.jit
-def scale_word(n, group, K: tl.constexpr):
-    """The 32-bit word that holds the scale of row n's `group`. A block of 32 rows by 8 groups is 64 words."""
-    return n // 32 * ((K + 255) // 256 * 64) + n % 16 + (group // 8 * 64 + group % 4 * 16)
-
-
-@triton.jit
-def scale_byte(n, group):
-    """Its byte in that word, which holds rows n and n + 16 of groups g and g + 4."""
-    return group // 4 % 2 * 2 + n // 16 % 2
-
-
-@triton.jit
-def scale_offset(n, group, K: tl.constexpr):
-    """The scale of row n's `group`, in bytes."""
-    return scale_word(n, group, K) * 4 + scale_byte(n, group)
-
-
-@triton.jit
-def unshuffle_code_tile(runs):
-    """[rows / 16, 8 * k], each the run of bytes from code_offset(16 * i, k0 / 2) on, as [k / 2, rows]."""
-    ROWS: tl.constexpr = runs.shape[0] * 16
-    GROUPS: tl.constexpr = runs.shape[1] // 256
-    return runs.reshape((ROWS // 16, GROUPS, 16, 16)).permute((1, 3, 0, 2)).reshape((GROUPS * 16, ROWS))
-
-
-@triton.jit
-def unshuffle_scale_tile(runs):
-    """[rows / 32, k], each the run of bytes from scale_offset(32 * i, k0 / 32) on, as [rows, k / 32]."""
-    ROWS: tl.constexpr = runs.shape[0] * 32
-    GROUPS: tl.constexpr = runs.shape[1] // 32
-    return runs.reshape((ROWS // 32, GROUPS // 8, 4, 16, 2, 2)).permute((0, 5, 3, 1, 4, 2)).reshape((ROWS, GROUPS))
-
-
-# ==== mxfp4_mm/backends/common/reduce.py ====
-
-@triton.jit(do_not_specialize=["m"])
-def reduce_partials(partials, bias, out, m, N: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
-    size = m * N
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < size
-    total = tl.load(partials + index, inside)
-    for split in tl.static_range(1, SPLITS):  # Unrolled, so that every load is in flight before the first sum.
-        total += tl.load(partials + (split * size + index), inside)
-    if bias is not None:
-        total += tl.load(bias + index % N).to(tl.float32)
-    tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier=".wt")
-
-
-def reduce_launch(problem, splits):
-    """The launch that sums the float32 scratch "partials" [splits, M, N] and the bias into "out"."""
-    block = 256
-    arguments = {"m": problem.m, "N": problem.n, "SPLITS": splits, "BLOCK": block, "num_warps": 1}
-    return Launch(reduce_partials, (ceil_div(problem.m * problem.n, block),), ("partials", "bias", "out"), arguments)
-
-
-# ==== mxfp4_mm/backends/common/tiles.py ====
+# ---- backends/common/tiles.py
+# What the gfx950 and portable GEMMs share: their options, which tile a workgroup takes, and where its result goes.
 
 @triton.jit
 def tile_origin(m, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr,
@@ -498,235 +340,99 @@ def result_offsets(rows, columns, m, N: tl.constexpr, PARTIAL: tl.constexpr):
     return rows[:, None] * N + columns[None, :], inside
 
 
-@dataclass(frozen=True)
-class TiledPlan(Plan):
-    """A workgroup of `warps` computes block_m x block_n of the result, in steps of block_k."""
-
-    widths: ClassVar[Container[int]] = (16, 32, 64, 128, 256)  # The scales are padded to 256 rows, and no further.
-    block_m: int
-    block_n: int
-    block_k: int
-    warps: int = 4
-    split_k: int = 1  # At most this many workgroups share a tile's K, and a second launch sums their parts.
-    group_m: int = 1  # Tiles are ordered down this many rows of tiles before moving right.
-
-    def __post_init__(self):
-        self.require("block_m", (4, 8, 16, 32, 64, 128, 256))
-        self.require("block_n", self.widths)
-        self.require("warps", (1, 2, 4, 8, 16))
-        self.require("split_k", range(1, 65))
-        self.require("group_m", range(1, 65))
-
-    def tiles(self, m, n):
-        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
-
-    def steps(self, k):
-        """How many steps of block_k a workgroup takes."""
-        return ceil_div(ceil_div(k, self.block_k), self.split_k)
-
-    def options(self):
-        """The kernel's arguments that depend on the kind of GPU. These suit any."""
-        return {"CONVERT": "software", "XCDS": 1, "B_CACHE": "", "OUT_CACHE": ""}
-
-    def splits(self, k):
-        """How many workgroups share a tile's K."""
-        return ceil_div(k, self.steps(k) * self.block_k)
-
-    def arguments(self, problem):
-        row_stride, column_stride = problem.a_strides
-        return {
-            "m": problem.m,
-            "row_stride": row_stride,
-            "column_stride": column_stride,
-            "N": problem.n,
-            "K": problem.k,
-            "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
-            "BLOCK_K": self.block_k,
-            "STEPS": self.steps(problem.k),
-            "GROUP_M": self.group_m,
-            "WAVES": self.warps,
-            "PARTIAL": False,
-            "num_warps": self.warps,
-            **self.options(),
-        }
-
-    def schedule(self, kernel, problem, inputs, **extra):
-        """Launch `kernel(out, *inputs, bias, ...)` over the tiles, and the reduce kernel if K is split."""
-        m, n, k = problem.shape
-        splits, arguments = self.splits(k), self.arguments(problem) | extra
-        grid = (self.tiles(m, n), splits)
-        if splits == 1:
-            return Schedule((Launch(kernel, grid, ("out", *inputs, "bias"), arguments),))
-        gemm = Launch(kernel, grid, ("partials", *inputs), arguments | {"bias": None, "PARTIAL": True})
-        return Schedule((gemm, reduce_launch(problem, splits)), (Scratch("partials", (splits, m, n), torch.float32),))
-
-
-# ==== mxfp4_mm/backends/common/plain_gemm.py ====
+# ---- backends/common/shuffle.py
+# Where a kernel finds B's codes and scales: the shuffles of formats/layouts.py, as offsets. Gluon can call these too.
+# Offsets are sums of a part for the row and a part for the place along K, so a kernel can take the two apart:
+# offset(n0 + n, g0 + g) = offset(n0, g0) + offset(n, g) whenever n0 % 32 == 0 and g0 % 8 == 0.
 
 @triton.jit
-def load_span(starts, first, stride, WIDTH: tl.constexpr, END: tl.constexpr, RAGGED: tl.constexpr, CACHE: tl.constexpr):
-    """WIDTH elements from `first` on, in each of the rows that begin at `starts`. Those from END on are zero."""
-    index = (first + tl.arange(0, WIDTH))[None, :]
-    if RAGGED:
-        span = tl.load(starts[:, None] + index * stride, index < END, 0, cache_modifier=CACHE)
-    else:
-        span = tl.load(starts[:, None] + index * stride, cache_modifier=CACHE)
-    return span
+def scale_offset(n, group, K: tl.constexpr):
+    """The scale of row n's `group`, in bytes."""
+    return scale_word(n, group, K) * 4 + scale_byte(n, group)
 
 
 @triton.jit
-def tile_product(inputs, strides, rows, n0, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr,
-        BLOCK_K: tl.constexpr, STEPS: tl.constexpr, WAVES: tl.constexpr, CONVERT: tl.constexpr, B_CACHE: tl.constexpr,
-        A_BITS: tl.constexpr, MULTIPLY: tl.constexpr, FENCE: tl.constexpr):
-    """A's `rows` times B's from n0 on. `a` holds floats if A_BITS is 16, else codes, and `a_scales` their scales."""
-    a, b, scales, a_scales = inputs
-    RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
-    PADDED_K: tl.constexpr = (K + 255) // 256 * 256
-    ROW: tl.constexpr = K * A_BITS // 8
-    b += tl.minimum(n0 // 16 + tl.arange(0, BLOCK_N // 16), (N - 1) // 16) * (8 * K)
-    scales += tl.minimum(n0 // 32 + tl.arange(0, BLOCK_N // 32), (N - 1) // 32) * PADDED_K
-    first = tl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
-    acc = tl.zeros((rows.shape[0], BLOCK_N), tl.float32)
-    for step in range(STEPS):
-        k0 = first + step * BLOCK_K
-        if A_BITS == 16:
-            x = load_span(a + rows * strides[0], k0, strides[1], BLOCK_K, K, RAGGED, "")
-        else:
-            x = (
-                load_span(a + rows * ROW, k0 // 8 * A_BITS, 1, BLOCK_K // 8 * A_BITS, ROW, RAGGED, ""),
-                load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
-            )
-        codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, B_CACHE))
-        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, B_CACHE))
-        if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
-            exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
-        acc = MULTIPLY(x, codes, exponents, acc, CONVERT, WAVES)
-    return acc if FENCE is None else FENCE(acc)
-
-
-@triton.jit(do_not_specialize=["m"])
-def plain_gemm(out, a, b, scales, a_scales, bias, m, row_stride, column_stride, N: tl.constexpr, K: tl.constexpr,
-        BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STEPS: tl.constexpr, GROUP_M: tl.constexpr,
-        WAVES: tl.constexpr, PARTIAL: tl.constexpr, CONVERT: tl.constexpr, XCDS: tl.constexpr, B_CACHE: tl.constexpr,
-        OUT_CACHE: tl.constexpr, A_BITS: tl.constexpr, MULTIPLY: tl.constexpr, FENCE: tl.constexpr):
-    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
-    rows = tl.minimum(m0 + tl.arange(0, BLOCK_M), m - 1)  # Rows past the end repeat the last, and are not stored.
-    inputs, strides = (a, b, scales, a_scales), (row_stride, column_stride)
-    acc = tile_product(
-        inputs, strides, rows, n0, N, K, BLOCK_N, BLOCK_K, STEPS, WAVES, CONVERT, B_CACHE, A_BITS, MULTIPLY, FENCE
-    )
-    columns = n0 + tl.arange(0, BLOCK_N)
-    if bias is not None:
-        acc += load_bias(bias, columns, N)
-    offsets, inside = result_offsets(m0 + tl.arange(0, BLOCK_M), columns, m, N, PARTIAL)
-    tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=OUT_CACHE)
-
-
-@dataclass(frozen=True)
-class PlainPlan(TiledPlan):
-    """`multiply(x, codes, exponents, acc, CONVERT, WAVES)` adds a step, and `fence(acc)` follows the last."""
-
-    multiply: ClassVar[Any]
-    fence: ClassVar[Any] = None
-    stages: int = 2
-
-    def __post_init__(self):
-        super().__post_init__()
-        self.require("block_n", (32, 64, 128, 256))  # The scales are shuffled in blocks of 32 x 256.
-        self.require("block_k", (256, 512, 1024))
-        self.require("warps", (2, 4, 8, 16))  # With one, Triton falls back to bf16 MFMA on gfx950.
-        self.require("stages", range(1, 5))
-
-    def options(self):
-        functions = {"MULTIPLY": self.multiply, "FENCE": self.fence}
-        return super().options() | functions | {"A_BITS": 16, "num_stages": self.stages}
-
-    def prepare(self, problem):
-        return self.schedule(plain_gemm, problem, ("a", "b", "scales", "scales"))
-
-
-# ==== mxfp4_mm/backends/common/groups.py ====
-
-@triton.jit
-def max_with_nan(x, y):
-    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+def scale_word(n, group, K: tl.constexpr):
+    """The 32-bit word that holds the scale of row n's `group`. A block of 32 rows by 8 groups is 64 words."""
+    return n // 32 * ((K + 255) // 256 * 64) + n % 16 + (group // 8 * 64 + group % 4 * 16)
 
 
 @triton.jit
-def amax_exponents(amax):
-    """The scale for the float32 bits of an amax: its exponent field, rounded up from 1.75, less 2, and at least 0."""
-    ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
-    INFINITY: tl.constexpr = 255 << 23
-    return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
+def scale_byte(n, group):
+    """Its byte in that word, which holds rows n and n + 16 of groups g and g + 4."""
+    return group // 4 % 2 * 2 + n // 16 % 2
 
 
 @triton.jit
-def scale_exponents(groups):
-    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
-    return amax_exponents(tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True))
+def code_offset(n, byte, K: tl.constexpr):
+    """Byte `byte` of row n's K / 2. The 16 bytes of a group lie together, next to those of the 15 neighbouring rows."""
+    return n // 16 * (8 * K) + n % 16 * 16 + (byte // 16 * 256 + byte % 16)
 
 
 @triton.jit
-def split_pairs(x):
-    """The even and the odd elements of [groups, n]."""
-    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-
-
-# ==== mxfp4_mm/backends/gfx950/convert.py ====
-
-@triton.constexpr_function
-def convert_asm(operands, words):
-    """Assembly that fills `words` registers with codes. Its inputs are `operands` values a byte, then the divisors.
-
-    A convert's result needs one wait state before the next convert into that word, so the words take turns.
-    An MFMA needs two, and the compiler cannot see into the string: hence the closing s_nop.
-    """
-    opcode = "v_cvt_scalef32_pk_fp4_f32" if operands == 2 else "v_cvt_scalef32_pk_fp4_bf16"
-    first = 1 if operands == 2 else 2  # Pairs follow an input that is only there to be overwritten.
-    lines = []
-    for byte in range(4):
-        for word in range(words):
-            places = [0, *range(first + byte * operands, first + (byte + 1) * operands), first + 4 * operands]
-            registers = ", ".join([f"${place * words + word}" for place in places])
-            lines.append(f"{opcode} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
-    return ("\n" if words > 1 else "\ns_nop 0\n").join(lines) + "\ns_nop 1"
-
-
-@triton.constexpr_function
-def convert_constraints(inputs, words):
-    """Each word overwrites its first input. Any other register might be one that an MFMA in flight has yet to write."""
-    return ",".join(["=&v"] * words + [f"{word}" for word in range(words)] + ["v"] * ((inputs - 1) * words))
-
-
-@triton.constexpr_function
-def narrow_shape(shape, factor):
-    return [*shape[:-1], shape[-1] // factor]
+def unshuffle_scale_tile(runs):
+    """[rows / 32, k], each the run of bytes from scale_offset(32 * i, k0 / 32) on, as [rows, k / 32]."""
+    ROWS: tl.constexpr = runs.shape[0] * 32
+    GROUPS: tl.constexpr = runs.shape[1] // 32
+    return runs.reshape((ROWS // 32, GROUPS // 8, 4, 16, 2, 2)).permute((0, 5, 3, 1, 4, 2)).reshape((ROWS, GROUPS))
 
 
 @triton.jit
-def split_fours(x):
-    """Elements 0, 1, 2 and 3 of every four in [groups, n]."""
-    even, odd = split_pairs(x)
-    x0, x2 = split_pairs(even)
-    x1, x3 = split_pairs(odd)
-    return x0, x1, x2, x3
+def unshuffle_code_tile(runs):
+    """[rows / 16, 8 * k], each the run of bytes from code_offset(16 * i, k0 / 2) on, as [k / 2, rows]."""
+    ROWS: tl.constexpr = runs.shape[0] * 16
+    GROUPS: tl.constexpr = runs.shape[1] // 256
+    return runs.reshape((ROWS // 16, GROUPS, 16, 16)).permute((1, 3, 0, 2)).reshape((GROUPS * 16, ROWS))
 
 
-@triton.jit
-def largest_magnitude(floats):
-    """As bits, which order as the magnitudes do, with NaN on top."""
-    largest = tl.abs(floats[0])
-    for i in tl.static_range(1, len(floats)):
-        largest = max_with_nan(largest, tl.abs(floats[i]))
-    return largest.to(tl.uint32, bitcast=True)
+# ---- backends/gfx950/epilogue.py
+# How the fused Gluon kernel ends: the parts of K are summed, and the tile is stored in whole rows.
+
+@gluon.jit
+def begin_tile(acc, bias, n0, N: tl.constexpr):
+    """What finish_tile needs, taken early: the bias, and LDS that no operand shares, which would cost a barrier."""
+    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]))
+    across = gl.arange(0, acc.shape[2], gl.SliceLayout(0, row_layout(gl.num_warps(), acc.shape)))
+    return (lds,) if bias is None else (lds, load_bias(bias, n0 // 32 * 32 + across, N))
 
 
-@triton.jit
-def word_bytes(words):
-    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
-    return tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
+@gluon.constexpr_function
+def row_layout(waves, shape):
+    """summing_layout, once the parts are summed."""
+    parts = summing_layout(waves, shape)
+    return gl.BlockedLayout(parts.size_per_thread[1:], parts.threads_per_warp[1:], [waves, 1], [1, 0])
 
+
+@gluon.constexpr_function
+def summing_layout(waves, shape):
+    """Spreads [parts, rows, columns] over the workgroup: an element's parts in one lane, and a row in one wave."""
+    parts, rows, columns = shape
+    width = max(1, min(4, rows * columns // (64 * waves)))
+    lanes = min(64, columns // width)
+    return gl.BlockedLayout([parts, 1, width], [1, 64 // lanes, lanes], [1, waves, 1], [2, 1, 0])
+
+
+@gluon.jit
+def finish_tile(out, acc, begun, m0, n0, m, N: tl.constexpr, PARTIAL: tl.constexpr, PLAN: tl.constexpr):
+    """If PARTIAL, `out` is [splits, M, N], for a second launch to sum."""
+    ROWS: tl.constexpr = row_layout(gl.num_warps(), acc.shape)
+    begun[0].store(acc)
+    total = gl.sum(begun[0].load(summing_layout(gl.num_warps(), acc.shape)), 0)
+    total = gl.convert_layout(total, ROWS, assert_trivial=True)
+    rows, n = tile_indices(acc.shape[1], acc.shape[2], ROWS)
+    rows, n = m0 + rows, n0 // 32 * 32 + n
+    wanted = rows < m
+    if len(begun) > 1:
+        total += begun[1]
+    if PARTIAL:
+        rows += gl.program_id(1) * m
+    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
+    inside = wanted & in_tile(n, n0, N, PLAN.block_n, acc.shape[2])
+    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, rows * N + n, inside, PLAN.out_cache)
+
+
+# ---- backends/gfx950/convert.py
+# Quantizes a tile of A in registers, with gfx950's convert. Triton and Gluon kernels share this code.
 
 @triton.jit
 def quantize_tile(tile, CONVERT: tl.constexpr, WAVES: tl.constexpr):
@@ -755,7 +461,89 @@ def quantize_tile(tile, CONVERT: tl.constexpr, WAVES: tl.constexpr):
     return codes, exponents.to(tl.uint8).reshape(narrow_shape(tile.shape, 32))
 
 
-# ==== mxfp4_mm/backends/gfx950/fence.py ====
+@triton.jit
+def split_fours(x):
+    """Elements 0, 1, 2 and 3 of every four in [groups, n]."""
+    even, odd = split_pairs(x)
+    x0, x2 = split_pairs(even)
+    x1, x3 = split_pairs(odd)
+    return x0, x1, x2, x3
+
+
+@triton.jit
+def largest_magnitude(floats):
+    """As bits, which order as the magnitudes do, with NaN on top."""
+    largest = tl.abs(floats[0])
+    for i in tl.static_range(1, len(floats)):
+        largest = max_with_nan(largest, tl.abs(floats[i]))
+    return largest.to(tl.uint32, bitcast=True)
+
+
+@triton.constexpr_function
+def convert_asm(operands, words):
+    """Assembly that fills `words` registers with codes. Its inputs are `operands` values a byte, then the divisors.
+
+    A convert's result needs one wait state before the next convert into that word, so the words take turns.
+    An MFMA needs two, and the compiler cannot see into the string: hence the closing s_nop.
+    """
+    opcode = "v_cvt_scalef32_pk_fp4_f32" if operands == 2 else "v_cvt_scalef32_pk_fp4_bf16"
+    first = 1 if operands == 2 else 2  # Pairs follow an input that is only there to be overwritten.
+    lines = []
+    for byte in range(4):
+        for word in range(words):
+            places = [0, *range(first + byte * operands, first + (byte + 1) * operands), first + 4 * operands]
+            registers = ", ".join([f"${place * words + word}" for place in places])
+            lines.append(f"{opcode} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
+    return ("\n" if words > 1 else "\ns_nop 0\n").join(lines) + "\ns_nop 1"
+
+
+@triton.constexpr_function
+def convert_constraints(inputs, words):
+    """Each word overwrites its first input. Any other register might be one that an MFMA in flight has yet to write."""
+    return ",".join(["=&v"] * words + [f"{word}" for word in range(words)] + ["v"] * ((inputs - 1) * words))
+
+
+@triton.jit
+def word_bytes(words):
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    return tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
+
+
+@triton.constexpr_function
+def narrow_shape(shape, factor):
+    return [*shape[:-1], shape[-1] // factor]
+
+
+# ---- backends/common/groups.py
+# The steps of rounding A that gfx950's convert and the portable kernel share.
+
+@triton.jit
+def split_pairs(x):
+    """The even and the odd elements of [groups, n]."""
+    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def scale_exponents(groups):
+    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
+    return amax_exponents(tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True))
+
+
+@triton.jit
+def amax_exponents(amax):
+    """The scale for the float32 bits of an amax: its exponent field, rounded up from 1.75, less 2, and at least 0."""
+    ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
+    INFINITY: tl.constexpr = 255 << 23
+    return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
+
+
+@triton.jit
+def max_with_nan(x, y):
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+# ---- backends/gfx950/fence.py
+# Holds LLVM's code motion back on gfx950, at the cost of no instruction.
 
 @triton.jit
 def asm_fence(x):
@@ -766,135 +554,38 @@ def asm_fence(x):
     return tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
 
 
-@triton.jit
-def memory_fence(ASM: tl.constexpr):
-    """An asm that LLVM moves no load or store across, of LDS or of global memory."""
-    tl.inline_asm_elementwise(ASM, "=v,~{memory}", [], tl.int32, False, 1)
+# ---- runtime/compat.py
+# Every private name of torch and Triton that the package uses. Most give way to a public route if missing.
+
+@tl.core.builtin
+def batched_mfma_scaled(a, a_scales, A_FORMAT: tl.constexpr, b, b_scales, acc, _semantic = None):
+    """gl.amd.cdna4.mfma_scaled with FP4 weights. In Triton 3.6 that refuses a leading dimension, which the op takes.
+
+    Without these names the kernel fails to compile, and the call warns and takes the plain plan.
+    """
+    formats = pkgutil.resolve_name("triton._C.libtriton:ir.ScaleDotElemTypeTY")
+    operands = a.handle, a_scales.handle, getattr(formats, A_FORMAT.value), b.handle, b_scales.handle, formats.E2M1
+    return tl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
 
 
-# ==== mxfp4_mm/backends/gfx950/options.py ====
+# ---- backends/common/reduce.py
+# Sums split-K partials in a fixed order, so that the same input gives the same bits.
 
-def require_gfx950_options(plan):
-    plan.require("convert", ("f32", "bf16"))
-    plan.require("xcds", (1, 8))
-    plan.require("out_cache", ("", ".wt"))
-
-
-@dataclass(frozen=True)
-class Gfx950Plan(TiledPlan):
-    """A tile with the choices that only gfx950 has."""
-
-    convert: str = "f32"  # "bf16" converts bf16 pairs without widening them. fp16 is always widened.
-    mfma: int = 16  # 16x16x128 or 32x32x64
-    xcds: int = 1  # 8 remaps workgroups over the XCDs.
-    b_cache: str = ""  # ".cg" marks B's loads as not worth keeping in the caches.
-    out_cache: str = ".wt"  # Write-through leaves no dirty lines to flush when the kernel ends.
-
-    def __post_init__(self):
-        super().__post_init__()
-        self.require("mfma", (16, 32) if min(self.block_m, self.block_n) >= 32 else (16,))
-        self.require("b_cache", ("", ".cg"))
-        require_gfx950_options(self)
-
-    def options(self):
-        caches = {"B_CACHE": self.b_cache, "OUT_CACHE": self.out_cache}
-        return super().options() | {"CONVERT": self.convert, "XCDS": self.xcds, **caches}
+@triton.jit(do_not_specialize=["m"])
+def reduce_partials(partials, bias, out, m, N: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+    size = m * N
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < size
+    total = tl.load(partials + index, inside)
+    for split in tl.static_range(1, SPLITS):  # Unrolled, so that every load is in flight before the first sum.
+        total += tl.load(partials + (split * size + index), inside)
+    if bias is not None:
+        total += tl.load(bias + index % N).to(tl.float32)
+    tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier=".wt")
 
 
-# ==== mxfp4_mm/backends/gfx950/lanes.py ====
-# A lane holds one scale group of one row or column: 16 bytes of codes, and their scale. Tensors have a leading
-# dimension, `parts`, for the waves that split K: A is [parts, rows, k] and B is [parts, k, columns].
-
-@gluon.constexpr_function
-def mfma_layout(size, parts, across, columns):
-    """Waves as `parts` of K by `across` N. A word of B's scales spans 32 columns, so those stay in one wave."""
-    tiles = 2 if size == 16 and columns >= 32 * across else 1
-    return gl.amd.AMDMFMALayout(4, [size, size, 2048 // size], True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
-
-
-@gluon.constexpr_function
-def scale_layout(codes, operand):
-    """The layout [parts, rows or columns, groups] that puts each scale in the lane that has its codes."""
-    side, k = (1, 2) if operand == 0 else (2, 1)
-    registers, lanes, waves, shape = [
-        [[basis[0], basis[side], basis[k] // 16] for basis in bases]
-        for bases in (codes.reg_bases[4:], codes.lane_bases, codes.warp_bases, [codes.shape])
-    ]
-    return gl.DistributedLinearLayout(registers, lanes, waves, [], shape[0])
-
-
-@gluon.constexpr_function
-def quantizing_layout(waves, k, group_lanes, transposed):
-    """For [rows, k] of A. Lanes run the way that A lies in memory, so that a wave reads whole cache lines."""
-    width = 32 // group_lanes
-    lanes = 4 if transposed else min(64, k // width)
-    along = min(waves, k // width // lanes)
-    order = [0, 1] if transposed else [1, 0]
-    return gl.BlockedLayout([1, width], [64 // lanes, lanes], [waves // along, along], order)
-
-
-@gluon.jit
-def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-
-
-@gluon.jit
-def indices_of(tile):
-    LAYOUT: tl.constexpr = tile.type.layout
-    return tile_indices(tile.shape[0], tile.shape[1], LAYOUT)
-
-
-@gluon.jit
-def axis_index(SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
-    """0 to SIZE along one axis of a three-dimensional layout."""
-    LOW: tl.constexpr = 1 if AXIS == 0 else 0
-    HIGH: tl.constexpr = 1 if AXIS == 2 else 2
-    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)
-
-
-@gluon.jit
-def k_index(PARTS: tl.constexpr, SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
-    return axis_index(PARTS, 0, LAYOUT) * SIZE + axis_index(SIZE, AXIS, LAYOUT)
-
-
-@gluon.jit
-def in_tile(n, n0, N: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr):
-    """Which of WIDTH columns are among the BLOCK_N from n0 on. The others are neither loaded nor stored."""
-    inside = n < N if N % BLOCK_N != 0 else n == n
-    if BLOCK_N < WIDTH:
-        inside &= (n >= n0) & (n < n0 + BLOCK_N)
-    return inside
-
-
-class Slice(NamedTuple):
-    """Where the first slice along K of an operand's tile lies."""
-
-    base: tl.tensor
-    offsets: tl.tensor
-    inside: tl.tensor
-    k: tl.tensor  # of each element
-    stride: tl.tensor  # what a step of one along K adds to the offsets
-
-
-@gluon.jit
-def load_slice(first, k0, end, RAGGED: tl.constexpr, CACHE: tl.constexpr):
-    """The slice that starts at k0. If RAGGED, it is zero from `end` on."""
-    inside = first.inside & (first.k < end - k0) if RAGGED else first.inside
-    return gl.amd.cdna4.buffer_load(first.base, first.offsets + k0 * first.stride, inside, cache=CACHE)
-
-
-@gluon.jit
-def b_code_slice(b, n0, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, SHAPE: tl.constexpr,
-        MFMA: tl.constexpr):
-    """B's codes [parts, bytes, columns]. The shuffle is the MFMA's lane order: a wave's load is 1 KB without a gap."""
-    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16)
-    left, n, byte = n0 // 32 * 32, axis_index(SHAPE[2], 2, CODES), k_index(SHAPE[0], SHAPE[1], 1, CODES)
-    offsets = code_offset(left, 0, K) + code_offset(n, byte, K)
-    return Slice(b, offsets, in_tile(left + n, n0, N, BLOCK_N, SHAPE[2]), byte // 16 * 32, 8)
-
-
-# ==== mxfp4_mm/backends/gfx950/quantize_once.py ====
+# ---- backends/gfx950/quantize_once.py
+# gfx950: quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each.
 
 @gluon.jit(do_not_specialize=["m"])
 def quantize_groups(a, a_codes, a_scales, m, row_stride, column_stride, K: tl.constexpr, CONVERT: tl.constexpr,
@@ -916,8 +607,334 @@ def quantize_groups(a, a_codes, a_scales, m, row_stride, column_stride, K: tl.co
     gl.amd.cdna4.buffer_store(exponents, a_scales, offsets, (row < m) & (group < K // 32))
 
 
+# ---- backends/common/plain_gemm.py
+# The plain Triton GEMM: a loop over K with layouts left to the compiler. A backend supplies the multiplication.
+
+@triton.jit(do_not_specialize=["m"])
+def plain_gemm(out, a, b, scales, a_scales, bias, m, row_stride, column_stride, N: tl.constexpr, K: tl.constexpr,
+        STEPS: tl.constexpr, PARTIAL: tl.constexpr, PLAN: tl.constexpr):
+    m0, n0 = tile_origin(m, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
+    rows = tl.minimum(m0 + tl.arange(0, PLAN.block_m), m - 1)  # Spare rows repeat the last, and are not stored.
+    inputs, strides = (a, b, scales, a_scales), (row_stride, column_stride)
+    acc = tile_product(inputs, strides, rows, n0, N, K, STEPS, PLAN)
+    columns = n0 + tl.arange(0, PLAN.block_n)
+    if bias is not None:
+        acc += load_bias(bias, columns, N)
+    offsets, inside = result_offsets(m0 + tl.arange(0, PLAN.block_m), columns, m, N, PARTIAL)
+    tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=PLAN.out_cache)
+
+
+@triton.jit
+def tile_product(inputs, strides, rows, n0, N: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr, PLAN: tl.constexpr):
+    """A's `rows` times B's from n0 on. `a` holds floats if A_BITS is 16, else codes, and `a_scales` their scales."""
+    a, b, scales, a_scales = inputs
+    BLOCK_N: tl.constexpr = PLAN.block_n
+    BLOCK_K: tl.constexpr = PLAN.block_k
+    A_BITS: tl.constexpr = PLAN.a_bits
+    B_CACHE: tl.constexpr = PLAN.b_cache
+    RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
+    PADDED_K: tl.constexpr = (K + 255) // 256 * 256
+    ROW: tl.constexpr = K * A_BITS // 8
+    b += tl.minimum(n0 // 16 + tl.arange(0, BLOCK_N // 16), (N - 1) // 16) * (8 * K)
+    scales += tl.minimum(n0 // 32 + tl.arange(0, BLOCK_N // 32), (N - 1) // 32) * PADDED_K
+    first = tl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
+    acc = tl.zeros((rows.shape[0], BLOCK_N), tl.float32)
+    for step in range(STEPS):
+        k0 = first + step * BLOCK_K
+        if A_BITS == 16:
+            x = load_span(a + rows * strides[0], k0, strides[1], BLOCK_K, K, RAGGED, "")
+        else:
+            x = (
+                load_span(a + rows * ROW, k0 // 8 * A_BITS, 1, BLOCK_K // 8 * A_BITS, ROW, RAGGED, ""),
+                load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
+            )
+        codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, B_CACHE))
+        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, B_CACHE))
+        if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
+            exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
+        acc = PLAN.multiply(x, codes, exponents, acc, PLAN)
+    return acc if PLAN.fence is None else PLAN.fence(acc)
+
+
+@triton.jit
+def load_span(starts, first, stride, WIDTH: tl.constexpr, END: tl.constexpr, RAGGED: tl.constexpr, CACHE: tl.constexpr):
+    """WIDTH elements from `first` on, in each of the rows that begin at `starts`. Those from END on are zero."""
+    index = (first + tl.arange(0, WIDTH))[None, :]
+    if RAGGED:
+        span = tl.load(starts[:, None] + index * stride, index < END, 0, cache_modifier=CACHE)
+    else:
+        span = tl.load(starts[:, None] + index * stride, cache_modifier=CACHE)
+    return span
+
+
+# ==================== Their plans ====================
+
+
+# ---- runtime/problem.py
+
+# A SwiGLU's limit (math.inf for none), alpha and offset. Its g is a product's even columns, and its u the odd ones.
+GateConstants = tuple[float, float, float]
+
+
+class Gpu(NamedTuple):
+    arch: str  # "cpu", or a GPU's name, such as "gfx950" or "sm90"
+    processors: int  # SMs or CUs
+    has_aiter: bool = False
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    gpu: Gpu
+    dtype: torch.dtype = torch.bfloat16  # of A, the bias and the result: bfloat16 or float16
+    strides: tuple[int, ...] | None = None  # of A's rows and columns, in elements. None is contiguous.
+    has_bias: bool = False
+    activation_bits: int = 4
+    experts: int = 0  # weights in the stack. With 0 there is one weight, for every row.
+    top_k: int = 1  # rows of the product that share a row of A
+    gate: GateConstants | None = None  # turns each two columns of the product into one of the result
+    aligned: bool = True  # whether A starts at a multiple of 16 bytes
+    follows_gemm: bool = False  # whether the launch before it is its layer's first GEMM
+
+    @property
+    def shape(self):
+        return self.m, self.n, self.k
+
+    @property
+    def a_strides(self):
+        return self.strides or (self.k, 1)
+
+
+# ---- runtime/schedule.py
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    tensors: tuple[str, ...]
+    arguments: dict[str, Any]
+
+
+class TorchCall(NamedTuple):
+    function: Callable[..., torch.Tensor | None]
+    tensors: tuple[str, ...]
+
+
+class Scratch(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Schedule(NamedTuple):
+    steps: tuple[Launch | TorchCall, ...]
+    scratch: tuple[Scratch, ...] = ()
+
+    def then(self, later):
+        return Schedule(self.steps + later.steps, self.scratch + later.scratch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(ABC):
+    kernel: ClassVar[str]
+
+    @abstractmethod
+    def prepare(self, problem):
+        """Describe the steps that solve the problem."""
+
+    def entry(self):
+        defaults = {option.name: option.default for option in fields(self)}
+        return {"kernel": self.kernel} | {key: value for key, value in asdict(self).items() if value != defaults[key]}
+
+    def __str__(self):
+        return " ".join(str(value) if key == "kernel" else f"{key}={value}" for key, value in self.entry().items())
+
+
+class PlanText(str):
+    plan: Plan
+
+    def __getattr__(self, name):
+        return getattr(self.plan, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def as_constexpr(plan, **parts):
+    text = PlanText(repr([plan, {name: getattr(part, "cache_key", part) for name, part in parts.items()}]))
+    vars(text).update(parts, plan=plan)
+    return text
+
+
+def ceil_div(size, step):
+    return -(-size // step)
+
+
+# ---- formats/mxfp4.py
+
+GROUP_SIZE = 32
+NAN_SCALE = 255
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+
+def to_mxfp4(x):
+    groups = x.float().unflatten(-1, (x.shape[-1] // GROUP_SIZE, GROUP_SIZE))
+    size = groups.abs()
+    amax = size.amax(-1, keepdim=True)
+    # The added bit carries into the exponent from 1.75 up; the largest element, 6, has exponent 2.
+    scales = (((amax.view(torch.int32) + 0x200000) >> 23) - 2).clamp_(0, 253)
+    size *= ((254 - scales) << 23).view(torch.float32)
+    # Codes are 0.5 apart up to 2, 1 apart up to 4 and 2 apart beyond. round() takes a tie to the even code.
+    codes = (size * 2).round_().clamp_(max=size.round().add_(2)).clamp_(max=(size / 2).round_().add_(4))
+    codes = codes.nan_to_num_(7).clamp_(max=7).to(torch.uint8).add_(groups.signbit(), alpha=8).flatten(-2)
+    scales = scales.masked_fill_(~amax.isfinite(), NAN_SCALE).to(torch.uint8).squeeze(-1)
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous(), scales.contiguous()
+
+
+def from_mxfp4(codes, scales, dtype = torch.float32):
+    values = torch.tensor(E2M1_VALUES, dtype=dtype, device=codes.device)
+    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
+    groups = pairs.index_select(0, codes.flatten().int()).view(*scales.shape, GROUP_SIZE)
+    groups *= scales.view(torch.float8_e8m0fnu).float().to(dtype).unsqueeze(-1)
+    return groups.flatten(-2)
+
+
+# ---- formats/layouts.py
+
+def shuffled_codes_shape(n, k):
+    return -(-n // 16) * 16, k // 2
+
+
+def shuffled_scales_shape(n, k):
+    return -(-n // 256) * 256, -(-k // (8 * GROUP_SIZE)) * 8
+
+
+def shuffle_codes(codes):
+    n, width = codes.shape
+    rows, _ = shuffled_codes_shape(n, 2 * width)
+    tiles = pad(codes, (0, 0, 0, rows - n)).reshape(rows // 16, 16, width // 16, 16)
+    return tiles.transpose(1, 2).contiguous().view(rows, width)
+
+
+def unshuffle_codes(shuffled, n):
+    rows, width = shuffled.shape
+    return shuffled.reshape(rows // 16, width // 16, 16, 16).transpose(1, 2).reshape(rows, width)[:n].contiguous()
+
+
+def unshuffle_scales(shuffled, n, k):
+    rows, width = shuffled.shape
+    tiles = shuffled.reshape(rows // 32, width // 8, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
+    return tiles.reshape(rows, width)[:n, : k // GROUP_SIZE].contiguous()
+
+
+# ---- backends/cpu/gemm.py
+
+SLAB_ELEMENTS = 2**20
+
+
+def rounded_rows(problem, a):
+    return from_mxfp4(*to_mxfp4(a), torch.float64)
+
+
+def torch_gemm(problem, a, b, scales, bias, out):
+    _, n, k = problem.shape
+    left, slab = rounded_rows(problem, a.detach().view(-1, k)), max(SLAB_ELEMENTS // k // 16, 1) * 16
+    b, scales = b.view(torch.uint8), unshuffle_scales(scales.view(torch.uint8), n, k)
+    for start in range(0, n, slab):
+        rows = slice(start, start + slab)
+        product = left @ from_mxfp4(unshuffle_codes(b[rows], n - start), scales[rows], torch.float64).T
+        out.view(-1, n)[:, rows] = product if bias is None else product + bias.detach()[rows]
+
+
+# ---- backends/cpu/plans.py
+
+@dataclass(frozen=True)
+class TorchPlan(Plan):
+    kernel = "torch"
+
+    def prepare(self, problem):
+        return Schedule((TorchCall(functools.partial(torch_gemm, problem), ("a", "b", "scales", "bias", "out")),))
+
+
+# ---- backends/common/reduce.py
+
+def reduce_launch(problem, splits):
+    block = 256
+    arguments = {"m": problem.m, "N": problem.n, "SPLITS": splits, "BLOCK": block, "num_warps": 1}
+    return Launch(reduce_partials, (ceil_div(problem.m * problem.n, block),), ("partials", "bias", "out"), arguments)
+
+
+# ---- backends/common/tiles.py
+
+@dataclass(frozen=True)
+class TiledPlan(Plan):
+    widths: ClassVar[Container[int]] = (16, 32, 64, 128, 256)  # The scales are padded to 256 rows, and no further.
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int = 4
+    split_k: int = 1  # At most this many workgroups share a tile's K, and a second launch sums their parts.
+    group_m: int = 1  # Tiles are ordered down this many rows of tiles before moving right.
+
+    def tiles(self, m, n):
+        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
+
+    def steps(self, k):
+        return ceil_div(ceil_div(k, self.block_k), self.split_k)
+
+    def options(self, problem):
+        return {}
+
+    def splits(self, k):
+        return ceil_div(k, self.steps(k) * self.block_k)
+
+    def arguments(self, problem):
+        row_stride, column_stride = problem.a_strides
+        return {
+            "m": problem.m,
+            "row_stride": row_stride,
+            "column_stride": column_stride,
+            "N": problem.n,
+            "K": problem.k,
+            "STEPS": self.steps(problem.k),
+            "PARTIAL": False,
+            "PLAN": as_constexpr(self),
+            "num_warps": self.warps,
+            **self.options(problem),
+        }
+
+    def schedule(self, kernel, problem, inputs, **extra):
+        m, n, k = problem.shape
+        splits, arguments = self.splits(k), self.arguments(problem) | extra
+        grid = (self.tiles(m, n), splits)
+        if splits == 1:
+            return Schedule((Launch(kernel, grid, ("out", *inputs, "bias"), arguments),))
+        gemm = Launch(kernel, grid, ("partials", *inputs), arguments | {"bias": None, "PARTIAL": True})
+        return Schedule((gemm, reduce_launch(problem, splits)), (Scratch("partials", (splits, m, n), torch.float32),))
+
+
+# ---- backends/common/plain_gemm.py
+
+@dataclass(frozen=True)
+class PlainPlan(TiledPlan):
+    stages: int = 2
+
+    def options(self, problem):
+        return {"num_stages": self.stages}
+
+
+# ---- backends/gfx950/options.py
+
+@dataclass(frozen=True)
+class Gfx950Plan(TiledPlan):
+    convert: str = "f32"  # "bf16" converts bf16 pairs without widening them. fp16 is always widened.
+    mfma: int = 16  # 16x16x128 or 32x32x64
+    xcds: int = 1  # 8 remaps workgroups over the XCDs.
+    b_cache: str = ""  # ".cg" marks B's loads as not worth keeping in the caches.
+    out_cache: str = ".wt"  # Write-through leaves no dirty lines to flush when the kernel ends.
+
+
+# ---- backends/gfx950/quantize_once.py
+
 def quantize_schedule(problem, convert, shuffle = False, shuffle_codes = False):
-    """Fills the scratch "a_codes" [M, K / 2] and "a_scales" [M, K / 32]. `shuffle` lays the scales out as B's are."""
     m, _, k = problem.shape
     row_stride, column_stride = problem.a_strides
     arguments = {
@@ -937,54 +954,314 @@ def quantize_schedule(problem, convert, shuffle = False, shuffle_codes = False):
     return Schedule((launch,), (codes, scales))
 
 
-# ==== mxfp4_mm/backends/gfx950/dot_scaled.py ====
+# ---- backends/gfx950/dot_scaled.py
 
 @triton.jit
-def quantized_dot(x, codes, exponents, acc, CONVERT: tl.constexpr, WAVES: tl.constexpr):
+def quantized_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
     return tl.dot_scaled(x[0], x[1], "e2m1", codes, exponents, "e2m1", acc)
 
 
 @triton.jit
-def scaled_dot(x, codes, exponents, acc, CONVERT: tl.constexpr, WAVES: tl.constexpr):
-    return quantized_dot(quantize_tile(x, CONVERT, WAVES), codes, exponents, acc, CONVERT, WAVES)
+def scaled_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
+    return quantized_dot(quantize_tile(x, tl.constexpr(PLAN.convert), PLAN.warps), codes, exponents, acc, PLAN)
 
 
 @dataclass(frozen=True)
 class DotScaledPlan(Gfx950Plan, PlainPlan):
-    """The plain kernel with gfx950's convert."""
-
     kernel = "dot_scaled"
-    multiply = scaled_dot
-    # LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
-    fence = asm_fence
     waves_per_eu: int = 0
     quantize_once: bool = False
 
-    def __post_init__(self):
-        super().__post_init__()
-        self.require("waves_per_eu", range(9))
-        self.require("quantize_once", (False, True))
-
-    def options(self):
-        return super().options() | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
+    def options(self, problem):
+        return super().options(problem) | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
 
     def prepare(self, problem):
+        tokens = problem._replace(m=problem.m // problem.top_k)
+        fused, quantized, first = scaled_dot, quantized_dot, quantize_schedule(tokens, self.convert)
+        inputs, bits, multiply = ("a_codes", "b", "scales", "a_scales"), problem.activation_bits, quantized
         if not self.quantize_once:
-            return super().prepare(problem)
-        inputs = ("a_codes", "b", "scales", "a_scales")
-        gemm = self.schedule(plain_gemm, problem, inputs, A_BITS=4, MULTIPLY=quantized_dot)
-        return quantize_schedule(problem, self.convert).then(gemm)
+            first, inputs, bits, multiply = Schedule(()), ("a", "b", "scales", "scales"), 16, fused
+        # Unfenced, LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
+        plan = as_constexpr(self, a_bits=bits, multiply=multiply, fence=asm_fence)
+        return first.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
 
 
 def quantize_once_plan(m, n):
-    """The largest tile that still gives most of gfx950's 256 CUs one."""
     shapes = ((128, 128, 256), (64, 128, 256), (32, 128, 512), (32, 64, 512))
     # With two waves to a SIMD, the compiler leaves the sums in place instead of copying them to and from AGPRs.
     plans = [DotScaledPlan(block_m=m, block_n=n, block_k=k, waves_per_eu=2, quantize_once=True) for m, n, k in shapes]
     return next((plan for plan in plans if plan.tiles(m, n) >= 192 and plan.block_m < 2 * m), plans[-1])
 
 
-# ==== mxfp4_mm/backends/gfx950/aiter.py ====
+def gfx950_plain_plan(problem):
+    m, n, k = problem.shape
+    plan, processors = DotScaledPlan(block_m=16, block_n=128, block_k=256, waves_per_eu=2), problem.gpu.processors
+    if m > 64 and plan.tiles(m, n) > 2 * processors:
+        return quantize_once_plan(m, n)
+    # Only a long K repays the second launch.
+    return replace(plan, split_k=max(1, min(processors // plan.tiles(m, n), k // 512, 16)) if k > 4096 else 1)
+
+
+# ---- runtime/compat.py
+
+@functools.cache
+def warn_once(name, public_route):
+    warnings.warn(f"mxfp4-mm cannot find {name}, so {public_route}", stacklevel=2)
+
+
+def active_driver():
+    try:
+        return driver._active
+    except AttributeError:
+        warn_once("triton.runtime:driver._active", "calls on the CPU look for a GPU's driver too")
+    try:
+        return driver.active
+    except RuntimeError:
+        return None
+
+
+# ---- backends/gfx950/shared_rows_plan.py
+
+def padded_width(block_n):
+    return max(32, 1 << (block_n - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class SharedRowsPlan(Gfx950Plan):
+    kernel = "shared_rows"
+    widths = range(16, 257, 16)
+    group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
+    k_warps: int = 1  # Waves along K. The rest split N.
+    interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
+
+    @property
+    def width(self):
+        return padded_width(self.block_n)
+
+    @property
+    def slice_k(self):
+        return max(512, 128 * self.k_warps)
+
+    def options(self, problem):
+        # With one wave to a SIMD, the sums go to AGPRs and are copied out.
+        return {"TRANSPOSED": problem.a_strides[0] < problem.a_strides[1], "waves_per_eu": max(2, self.warps // 4)}
+
+    def prepare(self, problem):
+        row_stride, column_stride = problem.a_strides
+        vectors = column_stride == 1 and row_stride % 16 == 0 and problem.aligned
+        return (self if vectors else with_least_a(self)).schedule(shared_rows_gemm, problem, ("a", "b", "scales"))
+
+
+@functools.cache
+def with_least_a(plan):
+    return replace(plan, block_m=min(plan.block_m, 32), block_k=plan.slice_k)
+
+
+@functools.cache
+def shared_rows_plan(block_m, block_n, k, split_k = 1):
+    width, slices = padded_width(block_n), ceil_div(k, 512 * split_k)
+    warps = 8 if block_m * width * slices > 1024 else 4
+    k_warps = min(4, max(1, 32 * warps // width))
+    sums = block_m * width * k_warps // (64 * warps)
+    each = (4 * block_m + width) // warps + block_m // k_warps  # A slice's floats, B's codes, and A's from LDS.
+    most = max(1, min(8, (180 - sums) // each))  # Of 256. Quantizing and addresses take the rest.
+    step = ceil_div(slices, ceil_div(slices, most))
+    return SharedRowsPlan(
+        block_m=block_m,
+        block_n=block_n,
+        block_k=512 * step,
+        warps=warps,
+        split_k=split_k,
+        group_lanes=2,
+        k_warps=k_warps,
+        interleave=2 < step == slices,
+    )
+
+
+# ---- backends/gfx950/costs.py
+
+CU_BYTES_PER_US = 46_000  # L1's bytes in flight over the latency of memory
+DISPATCH_US = 0.0037  # for each workgroup of the first round
+STORED_PER_US = 2.9e6  # elements of the result, by all CUs
+WEIGHT_BYTES = 17 / 32  # of a code and its share of a scale
+
+
+def reduce_us(m, n, split_k):
+    return 1.9 + split_k * m * n / 5e5 + DISPATCH_US * m * n / 256 if split_k > 1 else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def best_fused_tile(m, n, k, processors):
+    options = []
+    for block_m in (16, 32, 64)[: 1 + (m > 16) + (m > 32)]:
+        for split_k in (1, 2, 4, 8) if k > 2048 and block_m < 64 else (1,):
+            down = ceil_div(m, block_m) * split_k
+            rounds = ceil_div(down * ceil_div(n, 256), processors)
+            block_n = 16 * ceil_div(n, 16 * (rounds * processors // down))
+            loaded = (2 * min(m, block_m) + WEIGHT_BYTES * block_n) * ceil_div(k, 512 * split_k) * 512
+            if block_m > 16 and k > split_k * (2048 if block_m == 32 else 512):
+                loaded *= 1.3  # It takes a loop, where quantizing so many rows is not hidden behind the loads.
+            us = rounds * (0.7 + loaded / CU_BYTES_PER_US) + DISPATCH_US * min(down * n / block_n, processors)
+            options.append((us + reduce_us(m, n, split_k), block_m, block_n, split_k))
+    us, block_m, block_n, split_k = min(options)
+    return us + m * n / STORED_PER_US, shared_rows_plan(block_m, block_n, k, split_k)
+
+
+def fused_choice(problem):
+    m, n, k = problem.shape
+    return best_fused_tile(4 if m <= 4 else max(16, 1 << (m - 1).bit_length()), n, k, problem.gpu.processors)
+
+
+# ---- backends/gfx950/plans.py
+
+def leaderboard_heuristic(problem):
+    m, n, _ = problem.shape
+    if m > 256 and n > 256:
+        return AiterPlan() if aiter_can_run(problem) else quantize_once_plan(m, n)
+    return gfx950_plain_plan(problem) if GFX950_USE_PLAIN else fused_choice(problem)[1]
+
+
+# ---- backends/portable/dot.py
+
+@triton.jit
+def scale_values(exponents):
+    bits = exponents.to(tl.uint32) << 23
+    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_tile(tile):
+    x = tile.reshape(tile.numel // 32, 32)
+    exponents = scale_exponents(x)[:, None]
+    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
+    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
+    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
+    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
+
+
+@triton.jit
+def decode_nibbles(codes, scales):
+    bits = codes.to(tl.uint16)
+    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
+    return ((small * 16384.0).to(tl.float32) * scales).to(tl.bfloat16)
+
+
+@triton.jit
+def decoded_dot(x, codes, exponents, acc):
+    scales = scale_values(exponents).trans()[:, None, :]
+    scales = scales.broadcast_to(scales.shape[0], 16, scales.shape[2]).reshape(codes.shape)
+    even, odd = split_pairs(x)
+    acc = tl.dot(even, decode_nibbles(codes, scales), acc)
+    return tl.dot(odd, decode_nibbles(codes >> 4, scales), acc)
+
+
+@triton.jit
+def software_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
+    return decoded_dot(round_tile(x), codes, exponents, acc)
+
+
+# ---- backends/portable/plans.py
+
+@dataclass(frozen=True)
+class PortablePlan(PlainPlan):
+    kernel = "portable"
+    xcds, b_cache, out_cache = 1, "", ""
+
+    def prepare(self, problem):
+        inputs, multiply = ("a", "b", "scales", "scales"), software_dot
+        plan = as_constexpr(self, a_bits=16, multiply=multiply, fence=None)
+        return self.schedule(plain_gemm, problem, inputs, PLAN=plan)
+
+
+def portable_heuristic(problem):
+    m, n, k = problem.shape
+    if m > 32:
+        return PortablePlan(block_m=64, block_n=128, block_k=256, warps=8)
+    block_m = 16 if m <= 16 else 32
+    # Split K until there are two workgroups a processor, but leave each two steps to overlap.
+    split_k = max(1, min(2 * problem.gpu.processors // ceil_div(n, 64), k // 512, 8))
+    return PortablePlan(block_m=block_m, block_n=64, block_k=256, split_k=split_k)
+
+
+# ---- formats/validate.py
+
+CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+
+
+def check_dtype(name, tensor, dtypes):
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+
+
+def check_tensor(name, tensor, dtypes, shape, device):
+    check_dtype(name, tensor, dtypes)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on the same device as the other tensors, {device}, but is on {tensor.device}")
+
+
+def check_shuffled(names, codes, scales, n, k, device):
+    check_tensor(names[0], codes, CODE_DTYPES, shuffled_codes_shape(n, k), device)
+    check_tensor(names[1], scales, SCALE_DTYPES, shuffled_scales_shape(n, k), device)
+    for name, tensor in ((names[0], codes), (names[1], scales)):
+        if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+            raise ValueError(f"{name} must be contiguous and 16-byte aligned: copy it once, outside the call")
+
+
+# ---- runtime/device.py
+
+def describe_gpu(device, active):
+    on_gpu = device.type == "cuda"
+    if not on_gpu and device.type != "cpu":
+        raise ValueError(f"the tensors must be on a CUDA or ROCm GPU or on the CPU, not on '{device}'")
+    if not on_gpu and (active is None or active.get_active_torch_device().type != "cpu"):
+        return Gpu("cpu", 1)
+    with torch.cuda.device(device if on_gpu else -1):
+        target = driver.active.get_current_target()
+        properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
+    return Gpu(f"sm{target.arch}" if target.backend == "cuda" else target.arch, properties["multiprocessor_count"])
+
+
+# ---- runtime/limits.py
+
+MAX_BYTES = 2**31 - 1
+
+
+def check_weight_size(n, k):
+    if (size := ceil_div(n, 16) * 8 * k) > MAX_BYTES:
+        raise ValueError(f"the packed weight has {size} bytes, and the limit is 2^31 - 1: split it along N")
+
+
+def rows_fit(problem):
+    return 2 * problem.m * max(problem.n, problem.k) <= MAX_BYTES
+
+
+def view_fits(problem):
+    row_stride, column_stride = problem.a_strides
+    return 2 * ((problem.m - 1) * row_stride + (problem.k - 1) * column_stride + 1) <= MAX_BYTES
+
+
+def scratch_fits(schedule):
+    return all([math.prod(shape) * dtype.itemsize <= MAX_BYTES for _, shape, dtype in schedule.scratch])
+
+
+def first_half(m, n, k):
+    if m <= 8:
+        raise ValueError(f"with N = {n} and K = {k}, even 8 rows need a tensor of over 2 GiB")
+    unit = 256 if m > 512 else 8
+    return ceil_div(m, 2 * unit) * unit
+
+
+# ==================== aiter's fallback ====================
+
+
+# ---- backends/gfx950/aiter.py
+# AMD's assembly GEMM from aiter, for large shapes on gfx950. aiter is optional.
 
 @functools.cache
 def aiter_gemm():
@@ -1036,830 +1313,15 @@ class AiterPlan(Plan):
         return quantize_schedule(problem, "f32", shuffle=True).then(Schedule((call,)))
 
 
-# ==== mxfp4_mm/backends/gfx950/flags.py ====
-# For each row of its tile, a workgroup writes its partial sums through to memory, then raises a flag, then reads the
-# flags of all splits. Each step waits for the one before, so the last to raise its flag sees them all. Whoever sees them
-# all adds the partial sums in the order of the splits; if several do, they get the same bits. A raised flag is a 64-bit
-# tag of the launch, which leftovers in the scratch do not match, and it is lowered after use in case a tag comes again.
+# ==================== The launch ====================
 
-# Mixed into every tag. Its high word is a signalling NaN, which no sum can be.
-TAG_BITS = tl.constexpr(0x7FA5_C3E9_6B31_D84B)
 
+# ---- upload.py
+# How custom_kernel chooses a plan and launches it. The package's own dispatcher takes less host time.
 
-@gluon.jit
-def store_through(x, base, offsets, mask):
-    gl.amd.cdna4.buffer_store(x, base, offsets, mask, ".wt")
-
-
-@gluon.jit
-def load_uncached(base, offsets, mask):
-    return gl.amd.cdna4.buffer_load(base, offsets, mask, cache=".cv")
-
-
-@gluon.jit
-def wait_for_stores():
-    memory_fence("s_waitcnt vmcnt(0)")
-
-
-@gluon.jit
-def sum_splits(partial, inside, scratch, launch, SPLITS: tl.constexpr, STORE: tl.constexpr = store_through,
-        LOAD: tl.constexpr = load_uncached, WAIT: tl.constexpr = wait_for_stores):
-    """The sum of `partial` over the grid's second axis, and in which of the rows `inside` this workgroup has it.
-
-    Each row lies in one wave, so no barrier is needed. STORE, LOAD and WAIT are the memory model's three operations.
-    """
-    ROWS: tl.constexpr = partial.shape[0]
-    COLUMNS: tl.constexpr = partial.shape[1]
-    SUMS: tl.constexpr = partial.type.layout
-    FLAGS: tl.constexpr = gl.BlockedLayout([1, 1], SUMS.threads_per_warp, SUMS.warps_per_cta, [1, 0])
-    # A lane for each flag. No lane keeps an answer of its own, as two reads of one flag may differ.
-    POLLS: tl.constexpr = SUMS.threads_per_warp[1]
-    gl.static_assert(SPLITS <= POLLS and SUMS.warps_per_cta[0] * SUMS.threads_per_warp[0] <= ROWS)
-
-    split, tag = gl.program_id(1), launch ^ TAG_BITS
-    partials = scratch + gl.program_id(0) * (SPLITS * ROWS * (COLUMNS + 2))
-    flags = (partials + SPLITS * ROWS * COLUMNS).to(gl.pointer_type(gl.int64))
-    place = gl.arange(0, ROWS, gl.SliceLayout(1, SUMS))[:, None] * COLUMNS
-    place += gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
-    each = gl.arange(0, POLLS, gl.SliceLayout(0, FLAGS))[None, :]
-    flag = gl.arange(0, ROWS, gl.SliceLayout(1, FLAGS))[:, None] * SPLITS + each
-    used = gl.convert_layout(inside, gl.SliceLayout(1, FLAGS), assert_trivial=True)[:, None] & (each < SPLITS)
-
-    STORE(partial, partials, split * (ROWS * COLUMNS) + place, inside[:, None])
-    WAIT()
-    STORE(gl.full(flag.shape, tag, gl.int64, FLAGS), flags, flag, used & (each == split))
-    WAIT()
-    raised = gl.sum((used & (LOAD(flags, flag, used) == tag)).to(gl.int32), 1) == SPLITS
-    last = gl.convert_layout(raised, gl.SliceLayout(1, SUMS), assert_trivial=True)
-    total = LOAD(partials, place, last[:, None])
-    for other in gl.static_range(1, SPLITS):
-        total += LOAD(partials, other * (ROWS * COLUMNS) + place, last[:, None])
-    STORE(gl.full(flag.shape, 0, gl.int64, FLAGS), flags, flag, used & raised[:, None])
-    return total, last
-
-
-def flags_scratch(tiles, splits, rows, columns):
-    """For each tile, the partial sums [splits, rows, columns] and then the flags [rows, splits]."""
-    return Scratch("partials", (tiles, splits * rows * (columns + 2)), torch.float32)
-
-
-# ==== mxfp4_mm/runtime/compat.py ====
-
-@functools.cache
-def warn_once(name, public_route):
-    warnings.warn(f"mxfp4-mm cannot find {name}, so {public_route}", stacklevel=2)
-
-
-def active_driver():
-    """Triton's driver if it has one. Reading driver.active would start a GPU's, or fail for want of a GPU."""
-    try:
-        return driver._active
-    except AttributeError:
-        warn_once("triton.runtime:driver._active", "calls on the CPU look for a GPU's driver too")
-    try:
-        return driver.active
-    except RuntimeError:
-        return None
-
-
-@tl.core.builtin
-def batched_mfma_scaled(a, a_scales, A_FORMAT: tl.constexpr, b, b_scales, acc, _semantic = None):
-    """gl.amd.cdna4.mfma_scaled with FP4 weights. In Triton 3.6 that refuses a leading dimension, which the op takes.
-
-    Without these names the kernel fails to compile, and the call warns and takes the plain plan.
-    """
-    formats = pkgutil.resolve_name("triton._C.libtriton:ir.ScaleDotElemTypeTY")
-    operands = a.handle, a_scales.handle, getattr(formats, A_FORMAT.value), b.handle, b_scales.handle, formats.E2M1
-    return tl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
-
-
-@tl.core.extern
-def dispatch_id(_semantic = None):
-    """On AMD, the launch's number in its queue."""
-    intrinsic = {(): ("llvm.amdgcn.dispatch.id", tl.int64)}
-    return tl.core.extern_elementwise("", "", [], intrinsic, is_pure=True, _semantic=_semantic)
-
-
-# ==== mxfp4_mm/backends/gfx950/epilogue.py ====
-
-@gluon.constexpr_function
-def summing_layout(waves, shape):
-    """Spreads [parts, rows, columns] over the workgroup: an element's parts in one lane, and a row in one wave."""
-    parts, rows, columns = shape
-    width = max(1, min(4, rows * columns // (64 * waves)))
-    lanes = min(64, columns // width)
-    return gl.BlockedLayout([parts, 1, width], [1, 64 // lanes, lanes], [1, waves, 1], [2, 1, 0])
-
-
-@gluon.constexpr_function
-def row_layout(waves, shape):
-    """summing_layout, once the parts are summed."""
-    parts = summing_layout(waves, shape)
-    return gl.BlockedLayout(parts.size_per_thread[1:], parts.threads_per_warp[1:], [waves, 1], [1, 0])
-
-
-@gluon.jit
-def begin_tile(acc, bias, n0, N: tl.constexpr):
-    """What finish_tile needs, taken early: the bias, and LDS that no operand shares, which would cost a barrier."""
-    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]))
-    across = gl.arange(0, acc.shape[2], gl.SliceLayout(0, row_layout(gl.num_warps(), acc.shape)))
-    return (lds,) if bias is None else (lds, load_bias(bias, n0 // 32 * 32 + across, N))
-
-
-@gluon.jit
-def finish_tile(out, partials, acc, begun, m0, n0, m, N: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
-        PARTIAL: tl.constexpr, CACHE: tl.constexpr):
-    """If PARTIAL, `out` is [splits, M, N], for a second launch to sum. If there are `partials`, this launch does."""
-    ROWS: tl.constexpr = row_layout(gl.num_warps(), acc.shape)
-    begun[0].store(acc)
-    total = gl.sum(begun[0].load(summing_layout(gl.num_warps(), acc.shape)), 0)
-    total = gl.convert_layout(total, ROWS, assert_trivial=True)
-    rows, n = tile_indices(acc.shape[1], acc.shape[2], ROWS)
-    rows, n = m0 + rows, n0 // 32 * 32 + n
-    wanted = m0 + gl.arange(0, acc.shape[1], gl.SliceLayout(1, ROWS)) < m
-    if partials is not None:
-        total, wanted = sum_splits(total, wanted, partials, dispatch_id(), SPLITS)
-    if len(begun) > 1:
-        total += begun[1]
-    if PARTIAL:
-        rows += gl.program_id(1) * m
-    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
-    inside = wanted[:, None] & in_tile(n, n0, N, BLOCK_N, acc.shape[2])
-    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, rows * N + n, inside, CACHE)
-
-
-# ==== mxfp4_mm/backends/gfx950/fused_plan.py ====
-
-def padded_width(block_n):
-    """The columns computed for a tile: a power of two, from a multiple of 32 on, as the scales are shuffled by 32."""
-    return max(32, 1 << (block_n - 1).bit_length())
-
-
-@dataclass(frozen=True)
-class FusedPlan(Gfx950Plan):
-    """Tensors are powers of two. So a step takes block_k in slices, and a tile lies inside a wider one."""
-
-    widths = range(16, 257, 16)
-    reduce: str = "launch"  # What sums the parts of split_k: a second launch, or with "flags" the last to finish.
-
-    def __post_init__(self):
-        super().__post_init__()
-        self.require("block_m", (16, 32, 64))
-        self.require("reduce", ("launch", "flags") if self.warps <= 8 else ("launch",))
-        if self.reduce == "flags":  # A row's lanes poll one flag each.
-            self.require("split_k", range(1, max(8, padded_width(self.block_n) // 4) + 1))
-
-    @abstractmethod
-    def slice_k(self):
-        """The K of one tensor."""
-
-    def fused_schedule(self, kernel, problem, extra):
-        row_stride, column_stride = problem.a_strides
-        vectors = column_stride == 1 and row_stride % 16 == 0 and problem.aligned
-        if not vectors and (smaller := with_least_a(self)) != self:
-            return smaller.prepare(problem)
-        splits, width, inputs = self.splits(problem.k), padded_width(self.block_n), ("a", "b", "scales")
-        extra |= {"WIDTH": width, "SLICE_K": self.slice_k(), "SPLITS": splits, "MFMA_SIZE": self.mfma}
-        extra["waves_per_eu"] = max(2, self.warps // 4)  # With one, the sums go to AGPRs and are copied out.
-        if splits == 1 or self.reduce == "launch":
-            return self.schedule(kernel, problem, inputs, partials=None, **extra)
-        tiles, arguments = self.tiles(problem.m, problem.n), self.arguments(problem) | extra
-        launch = Launch(kernel, (tiles, splits), ("out", *inputs, "bias", "partials"), arguments)
-        return Schedule((launch,), (flags_scratch(tiles, splits, self.block_m, width),))
-
-
-@functools.cache
-def with_least_a(plan):
-    """For an A that is read an element to a register, with which a larger step would spill."""
-    return replace(plan, block_m=min(plan.block_m, 32), block_k=plan.slice_k())
-
-
-# ==== mxfp4_mm/backends/gfx950/shared_rows.py ====
-
-@gluon.constexpr_function
-def a_scales_lds(rows, groups):
-    """A word holds four scales that one lane needs, and the 64 words that a wave reads lie in 64 banks."""
-    down, along = ([1 << bit for bit in range(size.bit_length() - 1)] for size in (rows, groups))
-    low, high = [[0, 4], [0, 8], [0, 1], [0, 2]], [[0, group] for group in along[4:]]
-    return gl.SharedLinearLayout(low + [[row, 0] for row in down] + high)
-
-
-@gluon.constexpr_function
-def in_lane_order(layout):
-    """The LDS layout in which each lane of `layout` has 16 bytes together, next to its neighbour's."""
-    return gl.SharedLinearLayout(layout.reg_bases[:4] + layout.lane_bases + layout.warp_bases + layout.reg_bases[4:])
-
-
-@gluon.jit
-def b_scale_slice(scales, n0, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr):
-    """A step's scales of B as they lie in memory, 16 bytes to a lane. Lanes that are left over load nothing."""
-    WAVES: tl.constexpr = gl.num_warps()
-    RUN: tl.constexpr = max(triton.next_power_of_2(BLOCK_K), 1024 * WAVES * 32 // WIDTH)
-    LANES: tl.constexpr = min(64, RUN // 16)
-    ALONG: tl.constexpr = min(WAVES, RUN // 16 // LANES)
-    LAYOUT: tl.constexpr = gl.BlockedLayout([1, 16], [64 // LANES, LANES], [WAVES // ALONG, ALONG], [1, 0])
-    block, byte = tile_indices(WIDTH // 32, RUN, LAYOUT)
-    n = n0 // 32 * 32 + block * 32
-    return Slice(scales, n // 32 * scale_offset(32, 0, K) + byte, (n < N) & (byte < BLOCK_K), byte // 256 * 256, 1)
-
-
-@gluon.jit
-def read_parts(lds, PARTS: tl.constexpr, LAYOUT: tl.constexpr):
-    """[rows, k] in LDS as [parts, rows, k / parts]."""
-    ROWS: tl.constexpr = lds.shape[0]
-    SIZE: tl.constexpr = lds.shape[1] // PARTS
-    whole = gl.zeros([PARTS, ROWS, SIZE], gl.uint8, LAYOUT).permute(1, 0, 2).reshape(ROWS, PARTS * SIZE)
-    parts = lds.load(whole.type.layout).reshape(ROWS, PARTS, SIZE).permute(1, 0, 2)
-    return gl.convert_layout(parts, LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def load_step(first, k0, end, BLOCK_K: tl.constexpr, SLICE_K: tl.constexpr, RAGGED: tl.constexpr, CACHE: tl.constexpr):
-    slices: tl.tuple = ()
-    for i in gl.static_range(0, BLOCK_K, SLICE_K):
-        slices += (load_slice(first, k0 + i, end, RAGGED, CACHE),)
-    return slices
-
-
-@gluon.jit(do_not_specialize=["m"])
-def shared_rows_gemm(out, a, b, scales, bias, partials, m, row_stride, column_stride, N: tl.constexpr, K: tl.constexpr,
-        BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WIDTH: tl.constexpr, SLICE_K: tl.constexpr,
-        STEPS: tl.constexpr, SPLITS: tl.constexpr, GROUP_M: tl.constexpr, WAVES: tl.constexpr, MFMA_SIZE: tl.constexpr,
-        CONVERT: tl.constexpr, XCDS: tl.constexpr, B_CACHE: tl.constexpr, OUT_CACHE: tl.constexpr,
-        GROUP_LANES: tl.constexpr, TRANSPOSED: tl.constexpr, PARTS: tl.constexpr, INTERLEAVE: tl.constexpr,
-        PARTIAL: tl.constexpr):
-    SLICES: tl.constexpr = BLOCK_K // SLICE_K
-    # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
-    EARLY: tl.constexpr = 1 if INTERLEAVE else SLICES
-    GROUPS: tl.constexpr = SLICE_K // 32
-    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, PARTS, WAVES // PARTS, WIDTH)
-    B_SHAPE: tl.constexpr = (PARTS, SLICE_K // PARTS // 2, WIDTH)
-    A_CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
-    A_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(A_CODES, [PARTS, BLOCK_M, B_SHAPE[1]]), 0)
-    B_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, MFMA, 16), B_SHAPE), 1)
-    RAGGED: tl.constexpr = K % BLOCK_K != 0 or STEPS > 1
-
-    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
-    k0 = gl.program_id(1) * (STEPS * BLOCK_K) if SPLITS > 1 else 0
-    end = gl.minimum(k0 + STEPS * BLOCK_K, K) if STEPS > 1 else K
-    rows, k = tile_indices(BLOCK_M, SLICE_K, quantizing_layout(WAVES, SLICE_K, GROUP_LANES, TRANSPOSED))
-    a_first = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, column_stride)
-    # Loads return in order. With A's first, it is quantized while B is still on its way.
-    floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
-    scales_first = b_scale_slice(scales, n0, N, K, WIDTH, BLOCK_K)
-    runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
-    b_first = b_code_slice(b, n0, N, K, BLOCK_N, B_SHAPE, MFMA)
-    early = load_step(b_first, k0, end, EARLY * SLICE_K, SLICE_K, RAGGED, B_CACHE)
-    acc = gl.zeros([PARTS, BLOCK_M, WIDTH], gl.float32, MFMA)
-    begun = begin_tile(acc, bias, n0, N)
-
-    for _ in range(STEPS):
-        a_lds: tl.tuple = ()
-        b_codes = early
-        for i in gl.static_range(SLICES):
-            codes, exponents = quantize_tile(asm_fence(floats[i]), CONVERT, WAVES)
-            codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, gl.SwizzledSharedLayout(16, 1, 16, [1, 0]))
-            scales_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, a_scales_lds(BLOCK_M, GROUPS))
-            codes_lds.store(codes)
-            scales_lds.store(exponents)
-            a_lds += ((codes_lds, scales_lds),)
-            if i >= EARLY:
-                b_codes += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE),)
-        exponents = unshuffle_scale_tile(runs)
-        if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
-            exponents = gl.where(indices_of(exponents)[1] < (K - k0) // 32, exponents, 0)
-        b_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, in_lane_order(exponents.type.layout), exponents)
-        k0 += BLOCK_K
-        if STEPS > 1:  # The next step's loads take the registers as they come free.
-            floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
-            runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
-
-        shared: tl.tuple = ()
-        for i in gl.static_range(SLICES):
-            b_scales = read_parts(b_lds.slice(i * GROUPS, GROUPS, 1), PARTS, B_SCALES)
-            shared += ((read_parts(a_lds[i][0], PARTS, A_CODES), read_parts(a_lds[i][1], PARTS, A_SCALES), b_scales),)
-        if SLICES > 1:
-            acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
-        early = ()
-        for i in gl.static_range(SLICES):
-            acc = batched_mfma_scaled(shared[i][0], shared[i][1], "E2M1", b_codes[i], shared[i][2], acc)
-            if i < EARLY:
-                early += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE) if STEPS > 1 else b_codes[i],)
-    finish_tile(out, partials, acc, begun, m0, n0, m, N, BLOCK_N, SPLITS, PARTIAL, OUT_CACHE)
-
-
-@dataclass(frozen=True)
-class SharedRowsPlan(FusedPlan):
-    kernel = "shared_rows"
-    group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
-    k_warps: int = 1  # Waves along K. The rest split N.
-    interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
-
-    def __post_init__(self):
-        super().__post_init__()
-        self.require("group_lanes", (1, 2, 4))
-        self.require("interleave", (False, True))
-        # Whole MFMAs for every wave.
-        fitting = [
-            parts for parts in (1, 2, 4, 8) if parts <= self.warps <= parts * padded_width(self.block_n) // self.mfma
-        ]
-        self.require("k_warps", fitting)
-        self.require("block_k", range(self.slice_k(), 8193, self.slice_k()))
-
-    def slice_k(self):
-        return max(512, 128 * self.k_warps)
-
-    def prepare(self, problem):
-        row_stride, column_stride = problem.a_strides
-        options = {"GROUP_LANES": self.group_lanes, "PARTS": self.k_warps, "INTERLEAVE": self.interleave}
-        return self.fused_schedule(shared_rows_gemm, problem, options | {"TRANSPOSED": row_stride < column_stride})
-
-
-@functools.cache
-def shared_rows_plan(block_m, block_n, k, split_k = 1):
-    """The plan for a tile: 32 columns a wave, and the fewest and fullest steps that fit in a lane's registers."""
-    width, slices = padded_width(block_n), ceil_div(k, 512 * split_k)
-    warps = 8 if block_m * width * slices > 1024 else 4
-    k_warps = min(4, max(1, 32 * warps // width))
-    sums = block_m * width * k_warps // (64 * warps)
-    each = (4 * block_m + width) // warps + block_m // k_warps  # A slice's floats, B's codes, and A's from LDS.
-    most = max(1, min(8, (180 - sums) // each))  # Of 256. Quantizing and addresses take the rest.
-    step = ceil_div(slices, ceil_div(slices, most))
-    return SharedRowsPlan(
-        block_m=block_m,
-        block_n=block_n,
-        block_k=512 * step,
-        warps=warps,
-        split_k=split_k,
-        convert="bf16",
-        group_lanes=2,
-        k_warps=k_warps,
-        interleave=2 < step == slices,
-    )
-
-
-# ==== mxfp4_mm/backends/gfx950/plans.py ====
-
-CU_BYTES_PER_US = 46_000  # L1's bytes in flight over the latency of memory
-DISPATCH_US = 0.0037  # for each workgroup of the first round
-STORED_PER_US = 2.9e6  # elements of the result, by all CUs
-WEIGHT_BYTES = 17 / 32  # of a code and its share of a scale
-
-
-def reduce_us(m, n, split_k):
-    """The launch that sums the parts of K, with their writing and reading."""
-    return 1.9 + split_k * m * n / 5e5 + DISPATCH_US * m * n / 256 if split_k > 1 else 0
-
-
-@functools.lru_cache(maxsize=4096)
-def best_fused_tile(m, n, k, processors):
-    """The tile that fills the CUs with the fewest bytes through each, and its cost in microseconds."""
-    options = []
-    for block_m in (16, 32, 64)[: 1 + (m > 16) + (m > 32)]:
-        for split_k in (1, 2, 4, 8) if k > 2048 and block_m < 64 else (1,):
-            down = ceil_div(m, block_m) * split_k
-            rounds = ceil_div(down * ceil_div(n, 256), processors)
-            block_n = 16 * ceil_div(n, 16 * (rounds * processors // down))
-            loaded = (2 * min(m, block_m) + WEIGHT_BYTES * block_n) * ceil_div(k, 512 * split_k) * 512
-            if block_m > 16 and k > split_k * (2048 if block_m == 32 else 512):
-                loaded *= 1.3  # It takes a loop, where quantizing so many rows is not hidden behind the loads.
-            us = rounds * (0.7 + loaded / CU_BYTES_PER_US) + DISPATCH_US * min(down * n / block_n, processors)
-            options.append((us + reduce_us(m, n, split_k), block_m, block_n, split_k))
-    us, block_m, block_n, split_k = min(options)
-    return us + m * n / STORED_PER_US, shared_rows_plan(block_m, block_n, k, split_k)
-
-
-def fused_choice(problem):
-    """Chosen for 4 rows or for a power of two from 16 on, as every tile is a kernel to compile."""
-    m, n, k = problem.shape
-    return best_fused_tile(4 if m <= 4 else max(16, 1 << (m - 1).bit_length()), n, k, problem.gpu.processors)
-
-
-def gfx950_plain_plan(problem):
-    m, n, k = problem.shape
-    plan, processors = DotScaledPlan(block_m=16, block_n=128, block_k=256, waves_per_eu=2), problem.gpu.processors
-    if m > 64 and plan.tiles(m, n) > 2 * processors:
-        return quantize_once_plan(m, n)
-    # Only a long K repays the second launch.
-    return replace(plan, split_k=max(1, min(processors // plan.tiles(m, n), k // 512, 16)) if k > 4096 else 1)
-
-
-def gfx950_heuristic(problem):
-    m, n, _ = problem.shape
-    if m > 256 and n > 256:
-        return AiterPlan() if aiter_can_run(problem) else quantize_once_plan(m, n)
-    return gfx950_plain_plan(problem) if GFX950_USE_PLAIN else fused_choice(problem)[1]
-
-
-GFX950_BACKEND = Backend(
-    plans=(SharedRowsPlan, DotScaledPlan, AiterPlan),
-    heuristic=gfx950_heuristic,
-    candidates=lambda problem: [],  # The tuner uses the package's backend, in library.py.
-    fallback=gfx950_plain_plan,
-    finds_aiter=lambda: aiter_gemm() is not None,
-)
-
-
-# ==== mxfp4_mm/backends/portable/dot.py ====
-# Triton's own emulation of tl.dot_scaled will not do: it reads scale byte 0 as zero, and lacks FP4 x FP4 on gfx942.
-
-@triton.jit
-def scale_values(exponents):
-    """E8M0 to float32. The top bit of the mantissa makes byte 0 the subnormal 2^-127, and byte 255 a NaN."""
-    bits = exponents.to(tl.uint32) << 23
-    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def round_tile(tile):
-    """The values that a tile has in MXFP4."""
-    x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)[:, None]
-    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
-    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
-    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
-    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
-
-
-@triton.jit
-def decode_nibbles(codes, scales):
-    """The values of the low four bits. Spread over a float16's fields, a code reads as 2^-14 times its value."""
-    bits = codes.to(tl.uint16)
-    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
-    return ((small * 16384.0).to(tl.float32) * scales).to(tl.bfloat16)
-
-
-@triton.jit
-def decoded_dot(x, codes, exponents, acc):
-    """acc + x @ B, for a bfloat16 x and B's codes [k / 2, n] and scales [n, k / 32]."""
-    scales = scale_values(exponents).trans()[:, None, :]
-    scales = scales.broadcast_to(scales.shape[0], 16, scales.shape[2]).reshape(codes.shape)
-    even, odd = split_pairs(x)
-    acc = tl.dot(even, decode_nibbles(codes, scales), acc)
-    return tl.dot(odd, decode_nibbles(codes >> 4, scales), acc)
-
-
-@triton.jit
-def software_dot(x, codes, exponents, acc, CONVERT: tl.constexpr, WAVES: tl.constexpr):
-    return decoded_dot(round_tile(x), codes, exponents, acc)
-
-
-# ==== mxfp4_mm/backends/portable/plans.py ====
-
-@dataclass(frozen=True)
-class PortablePlan(PlainPlan):
-    """The plain GEMM with a software convert."""
-
-    kernel = "portable"
-    multiply = software_dot
-
-
-def portable_heuristic(problem):
-    m, n, k = problem.shape
-    if m > 32:
-        return PortablePlan(block_m=64, block_n=128, block_k=256, warps=8)
-    block_m = 16 if m <= 16 else 32
-    # Split K until there are two workgroups a processor, but leave each two steps to overlap.
-    split_k = max(1, min(2 * problem.gpu.processors // ceil_div(n, 64), k // 512, 8))
-    return PortablePlan(block_m=block_m, block_n=64, block_k=256, split_k=split_k)
-
-
-def portable_candidates(problem):
-    usual = portable_heuristic(problem)
-    return [
-        replace(usual, block_n=block_n, warps=warps, split_k=split_k, stages=stages)
-        for block_n, warps in ((32, 4), (64, 4), (128, 8))
-        for split_k in sorted({1, usual.split_k})
-        for stages in (1, 2)
-    ]
-
-
-PORTABLE_BACKEND = Backend((PortablePlan,), portable_heuristic, portable_candidates)
-
-
-# ==== mxfp4_mm/runtime/variants.py ====
-
-# Triton marks a kernel as loaded before it is, so a second thread could take a null handle from it.
-LOADING = threading.Lock()
-
-
-@dataclass
-class TypedPointer:
-    """What Triton asks of a tensor in order to compile."""
-
-    dtype: torch.dtype
-    aligned: bool  # to 16 bytes
-    over_2_gib: bool = False  # If not, AMD's compiler takes every offset to fit a buffer instruction's 32 bits.
-
-    def data_ptr(self):
-        return 0 if self.aligned else self.dtype.itemsize
-
-    def ptr_range(self):
-        return 2**31 if self.over_2_gib else 0
-
-
-def compile_variant(kernel, types, arguments):
-    pointers = [kind and TypedPointer(*kind) for kind in types]
-    return kernel.run(*pointers, grid=(1,), warmup=True, **arguments)
-
-
-class Variant(NamedTuple):
-    """A loaded kernel, and the launch that it was compiled for."""
-
-    handle: Any
-    arguments: dict[str, Any]
-    values: list[Any]  # of the parameters that follow the tensors
-    free: list[tuple[int, str]]  # the unspecialized 32-bit integers among those, by place and name
-
-    def values_for(self, arguments):
-        """What to pass after the tensors, or None if these arguments need another variant."""
-        values, others = self.values.copy(), arguments.copy()
-        for place, name in self.free:
-            values[place], others[name] = arguments[name], 0
-            if abs(values[place]) >= 2**31:
-                return None
-        return values if others == self.arguments else None
-
-
-@functools.lru_cache(maxsize=4096, typed=True)  # To Triton, 7 and 7.0 differ.
-def cached_variant(kernel, types, free, wrap, target, /, **arguments):
-    """Triton's own lookup of a variant costs more than a launch. `target` tells devices and drivers apart."""
-    compiled = compile_variant(kernel, types, arguments)
-    with LOADING:
-        compiled[1, 1, 1]
-    names = kernel.arg_names[len(types) :]
-    values = [arguments[name] for name in names]
-    return Variant(wrap(compiled), arguments, values, [(names.index(name), name) for name in free])
-
-
-def load_variant(launch, types, wrap, target):
-    """The variant for a launch. Its handle is wrap(Triton's CompiledKernel)."""
-    kernel, _, tensors, arguments = launch
-    free = {
-        name: 0
-        for name in kernel.do_not_specialize
-        if type(arguments.get(name)) is int and abs(arguments[name]) < 2**31
-    }
-    kinds = tuple(map(types.__getitem__, tensors))
-    return cached_variant(kernel, kinds, tuple(free), wrap, target, **(arguments | free))
-
-
-# ==== mxfp4_mm/runtime/program.py ====
-
-class Program:
-    """A Schedule compiled for one device and one kind of operands. It keeps no tensor, and threads may share it."""
-
-    def __init__(self, schedule, operands, shape, dtype, device, target):
-        self.dtype, self.device = dtype, device
-        self.scratch_types = [(name, kind) for name, _, kind in schedule.scratch]
-        types = {**operands, "out": (dtype, True), **{name: (kind, True) for name, kind in self.scratch_types}}
-        place = list(types).index
-        self.loaded: list[tuple[Any, ...]] = []
-        for step in schedule.steps:
-            first, *others = map(place, step.tensors)
-            pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
-            variant = load_variant(step, types, self.handle, target) if isinstance(step, Launch) else None
-            self.loaded.append((step[0], step.tensors, pick, variant))
-        served = self.bind(schedule, shape)
-        assert served, "the kernels were loaded for this schedule"
-
-    def resized(self, schedule, shape):
-        """A Program for other sizes, at a fraction of a new one's cost. None if they need other kernels."""
-        scratch_types = [(name, kind) for name, _, kind in schedule.scratch]
-        if len(schedule.steps) != len(self.loaded) or scratch_types != self.scratch_types:
-            return None
-        program = object.__new__(type(self))  # copy.copy takes as long as the rest.
-        program.__dict__ = self.__dict__.copy()
-        return program if program.bind(schedule, shape) else None
-
-    def bind(self, schedule, shape):
-        """Take the grids and sizes of a schedule, and say whether the loaded kernels serve it."""
-        self.scratch, self.shape = schedule.scratch, shape
-        self.steps: list[tuple[Any, Any, Sequence[Any]]] = []
-        for step, (kernel, tensors, pick, variant) in zip(schedule.steps, self.loaded, strict=True):
-            if step.tensors != tensors:
-                return False
-            if not isinstance(step, Launch):
-                self.steps.append((step.function, pick, ()))
-            elif step.kernel is kernel and (values := variant.values_for(step.arguments)) is not None:
-                self.steps.append((self.launcher(variant.handle, (*step.grid, 1, 1)[:3]), pick, values))
-            else:
-                return False
-        return True
-
-    @staticmethod
-    def handle(compiled):
-        """What launches need of a loaded kernel, worked out once for all of them."""
-        return compiled
-
-    def launcher(self, handle, grid):
-        return handle[grid]
-
-    def __call__(self, operands, out = None):
-        """The result: in `out`, which is contiguous and 16-byte aligned, or else in a new tensor."""
-        result = torch.empty(*self.shape, dtype=self.dtype, device=self.device) if out is None else out
-        tensors = [*operands, result]
-        for _, shape, dtype in self.scratch:
-            tensors.append(torch.empty(*shape, dtype=dtype, device=self.device))
-        for run, pick, constants in self.steps:
-            if (returned := run(*pick(tensors), *constants)) is not None:
-                result = returned.view(self.shape) if out is None else out.copy_(returned)
-        return result
-
-
-# ==== mxfp4_mm/dispatch.py ====
-
-# Kernels address a tensor with signed 32-bit byte offsets. A call that needs more is split by rows.
-MAX_BYTES = 2**31 - 1
-
-
-class Site(NamedTuple):
-    """Where calls on one device run."""
-
-    device: torch.device
-    gpu: Gpu
-    backend: Backend
-    driver: Any
-    guarded: bool  # Triton compiles for the current device and launches on it, which may be another.
-
-
-@dataclass
-class Family:
-    """Calls that differ only in an M for which one plan is chosen: that plan, and the Program of the latest call."""
-
-    plan: Plan | None = None
-    program: Program | None = None
-
-
-class TooLarge(Exception):
-    """A tensor of a Schedule lies beyond a 32-bit offset."""
-
-
-def sum_of_nothing(bias, out):
-    out.zero_() if bias is None else out.copy_(bias.detach())
-
-
-def on_device(function, device):
-    def guarded(*arguments):
-        if device.index == torch.cuda.current_device():
-            return function(*arguments)
-        with torch.cuda.device(device):
-            return function(*arguments)
-
-    return guarded
-
-
-class Dispatcher:
-    """Runs calls on the backends that `backend_for` gives by a GPU's name. It remembers plans, and no tensor."""
-
-    def __init__(self, backend_for, program = Program):
-        self.backend_for, self.program = backend_for, program
-        self.site = functools.cache(self.describe_site)
-        self.runner = functools.lru_cache(maxsize=8192)(self.prepare_runner)
-        self.family = functools.lru_cache(maxsize=8192)(lambda *key: Family())
-        self.broken: set[object] = set()  # Plans that failed to compile, which takes seconds to learn again.
-
-    def forget(self):
-        """Choose every plan anew."""
-        self.runner.cache_clear()
-        self.family.cache_clear()
-        self.broken.clear()
-
-    def __call__(self, operands, n, activation_bits = 4, plan = None, out = None):
-        """quantize(a) @ B.T + bias, for operands that the caller has validated."""
-        a, _, _, bias = operands
-        aligned = a.data_ptr() % 16 == 0, None if bias is None else bias.data_ptr() % 16 == 0
-        run = self.runner(a.shape, a.stride(), a.dtype, a.device, aligned, n, activation_bits, plan, active_driver())
-        return run(operands, out)
-
-    def describe_site(self, device, active):
-        """A CPU's calls go to Triton only if its active driver serves CPU tensors, as the emulator's does."""
-        on_gpu = device.type == "cuda"
-        if not on_gpu and device.type != "cpu":
-            raise ValueError(f"the tensors must be on a CUDA or ROCm GPU or on the CPU, not on '{device}'")
-        if not on_gpu and (active is None or active.get_active_torch_device().type != "cpu"):
-            return Site(device, Gpu("cpu", 1), self.backend_for("cpu"), None, False)
-        with torch.cuda.device(device if on_gpu else -1):
-            active = driver.active
-            target = active.get_current_target()
-            processors = active.utils.get_device_properties(active.get_current_device())["multiprocessor_count"]
-        arch = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
-        backend = self.backend_for(arch)
-        gpu = Gpu(arch, processors, bool(on_gpu and backend.finds_aiter and backend.finds_aiter()))
-        return Site(device, gpu, backend, active, on_gpu and torch.cuda.device_count() > 1)
-
-    def prepare_runner(self, a_shape, strides, dtype, device, aligned, n, activation_bits, plan, active):
-        site, (*leading, k) = self.site(device, active), a_shape
-        m, shape, has_bias = math.prod(leading), (*leading, n), aligned[1] is not None
-        # Torch leaves any stride on a lone row, and it may not fit in 32 bits.
-        layout = None if len(leading) != 1 else (k, strides[1]) if m == 1 and strides[0] > MAX_BYTES // 2 else strides
-        problem = Problem(m, n, k, site.gpu, dtype, layout, has_bias, activation_bits, aligned=aligned[0])
-        packed = torch.uint8, True
-        types = {"a": (dtype, aligned[0]), "b": packed, "scales": packed, "bias": None}
-        if has_bias:
-            types["bias"] = dtype, bool(aligned[1])
-        if not (m and n and k):
-            return self.compile(site, Schedule((TorchCall(sum_of_nothing, ("bias", "out")),)), types, shape, dtype)
-        if (size := ceil_div(n, 16) * 8 * k) > MAX_BYTES:
-            raise ValueError(f"the packed weight has {size} bytes, and the limit is 2^31 - 1: split it along N")
-        row_stride, column_stride = problem.a_strides
-        try:
-            if m * max(n, k) * dtype.itemsize > MAX_BYTES:
-                raise TooLarge
-            if ((m - 1) * row_stride + (k - 1) * column_stride + 1) * dtype.itemsize > MAX_BYTES:
-                return lambda operands, out: self(
-                    operands._replace(a=operands.a.contiguous()), n, activation_bits, plan, out
-                )
-            return self.compile_plan(site, problem, plan, types, shape)
-        except TooLarge:
-            if m <= 8:
-                raise ValueError(f"with N = {n} and K = {k}, even 8 rows need a tensor of over 2 GiB") from None
-            return functools.partial(self.in_halves, problem, plan, shape)
-
-    def in_halves(self, problem, plan, shape, operands, out):
-        m, n, k = problem.shape
-        unit = 256 if m > 512 else 8  # Whole tiles, or at least an aligned result.
-        half = ceil_div(m, 2 * unit) * unit
-        out = operands.a.new_empty(shape) if out is None else out
-        for a, part in zip(operands.a.view(m, k).split(half), out.view(m, n).split(half), strict=True):
-            self(operands._replace(a=a), n, problem.activation_bits, plan, part)
-        return out
-
-    def compile_plan(self, site, problem, plan, types, shape):
-        """The given plan, or else the backend's choice, which gives way to its fallback if it fails to compile."""
-        all_but_m = problem[1:], types["a"], types["bias"], site.device, site.driver
-        family = self.family(planned_rows(problem), plan, all_but_m)
-        chosen = family.plan or plan or site.backend.choose(problem)
-        fallback = None if plan else site.backend.fallback
-        if fallback and self.broken and (chosen, all_but_m) in self.broken:
-            chosen = fallback(problem)
-        if family.plan is None:  # Another M may have loaded this plan's kernels.
-            family.program = self.family(chosen, all_but_m).program
-        schedule = chosen.prepare(problem)
-        try:
-            run = self.compile(site, schedule, types, shape, problem.dtype, family)
-        except (TooLarge, OSError):  # No other plan mends a cache that cannot be written.
-            raise
-        except Exception as error:
-            if not fallback or (plain := fallback(problem)) == chosen:
-                raise
-            run = self.compile(site, plain.prepare(problem), types, shape, problem.dtype, family)
-            warnings.warn(f"the plan '{chosen}' failed to compile, so '{plain}' runs: {error!r}", stacklevel=2)
-            self.broken.add((chosen, all_but_m))
-            chosen = plain
-        if family.plan is None:
-            self.family(chosen, all_but_m).program = family.program
-        family.plan = chosen
-        return run
-
-    def compile(self, site, schedule, types, shape, dtype, family = None):
-        """The calls of a family must agree in their site, `types` and dtype."""
-        for _, size, kind in schedule.scratch:
-            if math.prod(size) * kind.itemsize > MAX_BYTES:
-                raise TooLarge
-        program = family.program.resized(schedule, shape) if family and family.program else None
-        if program is None:
-            build = on_device(self.program, site.device) if site.guarded else self.program
-            program = build(schedule, types, shape, dtype, site.device, (site.driver, site.device.index))
-        if family:
-            family.program = program
-        return on_device(program, site.device) if site.guarded else program
-
-
-# ==== mxfp4_mm/formats/validate.py ====
-
-CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
-SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
-
-
-def check_dtype(name, tensor, dtypes):
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
-
-
-def check_tensor(name, tensor, dtypes, shape, device):
-    check_dtype(name, tensor, dtypes)
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    if tensor.device != device:
-        raise ValueError(f"{name} must be on the same device as the other tensors, {device}, but is on {tensor.device}")
-
-
-def check_shuffled(names, codes, scales, n, k, device):
-    """The kernels read shuffled weights in place, so a view that would need a copy on every call is refused."""
-    check_tensor(names[0], codes, CODE_DTYPES, shuffled_codes_shape(n, k), device)
-    check_tensor(names[1], scales, SCALE_DTYPES, shuffled_scales_shape(n, k), device)
-    for name, tensor in ((names[0], codes), (names[1], scales)):
-        if not tensor.is_contiguous() or tensor.data_ptr() % 16:
-            raise ValueError(f"{name} must be contiguous and 16-byte aligned: copy it once, outside the call")
-
-
-# ==== mxfp4_mm/upload.py ====
-
-ShuffledGemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int], torch.Tensor]
+PLANS: dict[Any, Any] = {plan.kernel: plan for plan in (SharedRowsPlan, DotScaledPlan, AiterPlan)}
+BROKEN: set[Plan] = set()  # Plans that failed to compile, which takes seconds to learn again.
+LAUNCHING = threading.Lock()  # Triton marks a kernel as loaded before it is.
 
 
 def check_task_input(data):
@@ -1869,46 +1331,89 @@ def check_task_input(data):
     if len(data) != 5:
         raise ValueError(f"data must be a tuple of length 5, (A, B, B_q, B_shuffle, B_scale_sh), got {len(data)} items")
     a, b, b_q, b_shuffle, b_scale_sh = data
-    check_dtype("A", a, (torch.bfloat16,))
-    check_dtype("B", b, (torch.bfloat16,))
-    if a.ndim != 2:
-        raise ValueError(f"A must have 2 dimensions, [M, K], got shape {list(a.shape)}")
-    if b.ndim != 2:
-        raise ValueError(f"B must have 2 dimensions, [N, K], got shape {list(b.shape)}")
+    for name, matrix in (("A", a), ("B", b)):
+        check_dtype(name, matrix, (torch.bfloat16,))
+        if matrix.ndim != 2:
+            raise ValueError(f"{name} must have 2 dimensions, got shape {list(matrix.shape)}")
     n, k = b.shape
     if a.shape[1] != k:
         raise ValueError(f"A and B must have the same K, got shapes {list(a.shape)} and {list(b.shape)}")
     if n % 16 or k % 64:
         raise ValueError(f"N must be a multiple of 16 and K of 64, got B of shape [N, K] = [{n}, {k}]")
-    device = a.device
-    check_shuffled(("B_shuffle", "B_scale_sh"), b_shuffle, b_scale_sh, n, k, device)
-    check_tensor("B_q", b_q, CODE_DTYPES, (n, k // 2), device)
-
-
-def bundled_backend(arch):
-    return {"gfx950": GFX950_BACKEND, "cpu": CPU_BACKEND}.get(arch, PORTABLE_BACKEND)
-
-
-bundled_dispatcher = Dispatcher(bundled_backend)
-
-
-def bundled_gemm(a, b_shuffle, b_scale_sh, n):
-    return bundled_dispatcher(Operands(a, b_shuffle, b_scale_sh), n)
-
-
-@functools.cache
-def gemm_on(arch):
-    """This file's GEMM on gfx950 and the CPU. Any other GPU is better served by the package, if it is installed."""
-    if bundled_backend(arch) is not PORTABLE_BACKEND:
-        return bundled_gemm
-    try:
-        installed: ShuffledGemm = importlib.import_module("mxfp4_mm.handoff").shuffled_gemm
-    except ImportError as error:
-        advice = f"Install mxfp4-mm, which has tuned kernels for Hopper ({error})"
-        warnings.warn(f"this file has no tuned kernel for {arch}, so a portable one runs. {advice}", stacklevel=2)
-        return bundled_gemm
-    return installed
+    check_shuffled(("B_shuffle", "B_scale_sh"), b_shuffle, b_scale_sh, n, k, a.device)
+    check_tensor("B_q", b_q, CODE_DTYPES, (n, k // 2), a.device)
 
 
 def gemm_for(device):
-    return gemm_on(bundled_dispatcher.site(device, active_driver()).gpu.arch)
+    return gemm_on(device, active_driver())
+
+
+@functools.cache
+def gemm_on(device, active):
+    """This file's GEMM on gfx950 and the CPU. Any other GPU is better served by the package, if it is installed."""
+    gpu = describe_gpu(device, active)
+    if gpu.arch == "gfx950" and device.type == "cuda":
+        gpu = gpu._replace(has_aiter=aiter_gemm() is not None)
+    if gpu.arch not in ("gfx950", "cpu"):
+        try:
+            return importlib.import_module("mxfp4_mm.handoff").shuffled_gemm
+        except ImportError as error:
+            advice = f"Install mxfp4-mm, which has tuned kernels for Hopper ({error})"
+            message = f"this file has no tuned kernel for {gpu.arch}, so a portable one runs. {advice}"
+            warnings.warn(message, stacklevel=2)
+    return functools.partial(own_gemm, gpu)
+
+
+def choose_plan(problem):
+    if problem.gpu.arch != "gfx950":
+        return TorchPlan() if problem.gpu.arch == "cpu" else portable_heuristic(problem)
+    entry = dict(GFX950.get(problem.shape, {}))
+    plan: Plan = PLANS[entry.pop("kernel")](**entry) if entry else leaderboard_heuristic(problem)
+    return gfx950_plain_plan(problem) if plan in BROKEN else plan
+
+
+@functools.lru_cache(maxsize=1024)
+def planned(problem):
+    check_weight_size(problem.n, problem.k)
+    plan = choose_plan(problem)
+    return plan, plan.prepare(problem)
+
+
+def run_schedule(schedule, problem, tensors):
+    a = tensors["a"]
+    tensors["out"] = result = a.new_empty(problem.m, problem.n)
+    tensors |= {name: a.new_empty(shape, dtype=dtype) for name, shape, dtype in schedule.scratch}
+    with LAUNCHING, torch.cuda.device(a.get_device()):
+        for step in schedule.steps:
+            operands = [tensors[name] for name in step.tensors]
+            if isinstance(step, Launch):
+                step.kernel[step.grid](*operands, **step.arguments)
+            elif (returned := step.function(*operands)) is not None:
+                result = returned
+    return result
+
+
+def own_gemm(gpu, a, b, scales, n):
+    m, k = a.shape
+    if not (m and n and k):
+        return a.new_zeros(m, n)
+    strides = a.stride() if m > 1 else (k, a.stride(1))  # A lone row's stride may not fit in 32 bits.
+    problem = Problem(m, n, k, gpu, strides=strides, aligned=a.data_ptr() % 16 == 0)
+    plan, schedule = planned(problem)
+    if not (rows_fit(problem) and scratch_fits(schedule)):
+        return torch.cat([own_gemm(gpu, rows, b, scales, n) for rows in a.split(first_half(m, n, k))])
+    if not view_fits(problem):
+        return own_gemm(gpu, a.contiguous(), b, scales, n)
+    tensors = {"a": a, "b": b.view(torch.uint8), "scales": scales.view(torch.uint8), "bias": None}
+    try:
+        return run_schedule(schedule, problem, tensors)
+    except (OSError, torch.OutOfMemoryError):  # No other plan mends these.
+        raise
+    except Exception as error:
+        if gpu.arch != "gfx950" or (plain := gfx950_plain_plan(problem)) == plan:
+            raise
+        result = run_schedule(plain.prepare(problem), problem, tensors)
+        warnings.warn(f"the plan '{plan}' failed to compile, so '{plain}' runs: {error!r}", stacklevel=2)
+        BROKEN.add(plan)
+        planned.cache_clear()
+        return result

@@ -8,18 +8,18 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from mxfp4_mm.backends.common.experts import ExpertOperands, Gate
 from mxfp4_mm.formats.checkpoint import GROUP_BYTES, plain_codes, plain_pair
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype
 from mxfp4_mm.nn.activations import autocast, autocast_dtype, checked_bits, needs_operator
 from mxfp4_mm.nn.experts_op import MAX_EXPERTS, checked_operands, experts_op
 from mxfp4_mm.nn.functional import shuffled_linear
-from mxfp4_mm.nn.gemm import experts_gemm
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import Layout, interleave
 from mxfp4_mm.nn.module import PackedModule, Slot, checked_size
 from mxfp4_mm.nn.parameters import PackedParameter, plain
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES, quantize
+from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
 
 class MXFP4Linear(PackedModule, nn.Linear):
@@ -225,8 +225,8 @@ class MXFP4Experts(PackedModule):
         up, up_scales, down, down_scales = map(self._packed, self._keys)
         return checked_operands(ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias))
 
-    def _kernel_gate(self) -> Gate:
-        return Gate(math.inf if self.gate.limit is None else self.gate.limit, self.gate.alpha, self.gate.offset)
+    def _kernel_gate(self) -> GateConstants:
+        return (math.inf if self.gate.limit is None else self.gate.limit, self.gate.alpha, self.gate.offset)
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k] and [T, k] to a new [T, H]. An id of -1 adds nothing; any other bad id makes its row NaN."""
@@ -234,7 +234,7 @@ class MXFP4Experts(PackedModule):
         wants_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
         if wants_grad or needs_operator(x):
             return experts_op(*operands, *gate, self.activation_bits)
-        return experts_gemm(operands, self.intermediate_size, gate, self.activation_bits)
+        return gemm.experts(operands, self.intermediate_size, gate, self.activation_bits)
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "gate", "activation_bits"

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from mxfp4_mm.layer import MXFP4Experts, MXFP4Linear
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, autocast_dtype
 from mxfp4_mm.nn.experts_op import MAX_TOP_K
-from mxfp4_mm.nn.gemm import experts_gemm, gemm
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.module import checked_size
 from mxfp4_mm.runtime.compat import active_driver
 
@@ -37,7 +37,7 @@ def compile_experts(layer: MXFP4Experts, dtype: torch.dtype, top_k: int, m: int)
         for weights in (dtype, torch.float32):
             with torch.autocast(x.device.type, dtype):  # For the biases.
                 operands = layer._operands(x, empty(m, top_k, dtype=ids), empty(m, top_k, dtype=weights))
-            experts_gemm(operands, layer.intermediate_size, layer._kernel_gate(), layer.activation_bits, dry_run=True)
+            gemm.experts(operands, layer.intermediate_size, layer._kernel_gate(), layer.activation_bits, dry_run=True)
 
 
 def checked_top_k(module: nn.Module, top_k: int | None) -> int:

@@ -12,10 +12,10 @@ from stand_in_hip import build_library, stand_in_hip
 from triton.runtime import driver
 
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.backends.common.backend import Backend as PackageBackend
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.handoff import shuffled_gemm
-from mxfp4_mm.nn.gemm import experts_gemm, gemm
+from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.runtime.backend import Backend as PackageBackend
 from mxfp4_mm.runtime.schedule import Plan
 from mxfp4_mm.runtime.variants import compile_variant
 
@@ -77,13 +77,19 @@ def force_plan(monkeypatch, request):
     """A function that makes the package and submission.py take choose(problem) on every GPU and shape."""
     submission = importlib.import_module("submission")
 
+    def forget():
+        gemm.forget()
+        submission.planned.cache_clear()
+
     def force(choose):
-        for backend_class, dispatcher in ((PackageBackend, gemm), (submission.Backend, submission.bundled_dispatcher)):
-            monkeypatch.setattr(backend_class, "choose", choose)
-            dispatcher.forget()
-            request.addfinalizer(dispatcher.forget)
-        experts_gemm.runner.cache_clear()
-        request.addfinalizer(experts_gemm.runner.cache_clear)
+        def bundled_plan(problem):  # The upload has its own copy of each class.
+            plan = choose(backend_for(problem.gpu.arch), problem)
+            return getattr(submission, type(plan).__name__)(**vars(plan))
+
+        monkeypatch.setattr(PackageBackend, "choose", choose)
+        monkeypatch.setattr(submission, "choose_plan", bundled_plan)
+        forget()
+        request.addfinalizer(forget)
 
     return force
 
@@ -92,10 +98,10 @@ def force_plan(monkeypatch, request):
 def backend(request, force_plan, monkeypatch):
     """Each way that a call can run: torch, the emulator, the GPU's own kernels, and the portable kernel on the GPU."""
     name = request.param
-    if isinstance(name, Plan):  # On the emulator, and as each dispatcher's own class: submission.py has a copy.
-        force_plan(lambda backend, problem: backend.plan_from_entry(request.param.entry()))
+    if isinstance(name, Plan):  # On the emulator.
+        force_plan(lambda backend, problem: request.param)
         submission = importlib.import_module("submission")
-        if name.kernel not in [plan.kernel for plan in submission.GFX950_BACKEND.plans]:  # Only the package has it.
+        if name.kernel not in submission.PLANS:  # Only the package has it.
             monkeypatch.setattr(submission, "gemm_for", lambda device: shuffled_gemm)
         name = "gfx950"
     if name == "portable":

@@ -6,8 +6,8 @@ import torch
 from cases import random_matrix
 
 import mxfp4_mm
-from mxfp4_mm.backends.common.experts import ExpertOperands
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
+from mxfp4_mm.runtime.problem import ExpertOperands
 
 
 def rounded(x, bits):

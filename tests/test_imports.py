@@ -19,8 +19,6 @@ LAYERS = [
     {"warming"},
     {"layer", "weights", "handoff", "upload"},
     {"nn"},
-    {"dispatch_experts"},
-    {"dispatch"},
     {"backends"},
     {"runtime"},
     {"formats"},
@@ -94,5 +92,5 @@ def test_private_attributes_of_torchs_objects_are_in_that_module_too():
 def test_importing_the_package_imports_no_backend_and_no_integration(absent):
     code = "import sys, mxfp4_mm; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, capture_output=True, text=True).stdout
-    assert "mxfp4_mm.dispatch" in modules.split()
+    assert "mxfp4_mm.runtime.dispatch" in modules.split()
     assert [name for name in modules.split() if re.match(absent, name)] == []

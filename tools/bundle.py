@@ -1,23 +1,28 @@
-"""Rewrites the generated part of submission.py: the definitions that custom_kernel needs, joined in import order."""
+"""Rewrites the generated part of submission.py: the definitions that custom_kernel needs, joined."""
 
 import argparse
 import ast
 import builtins
 import itertools
 import re
+import runpy
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 PACKAGE = "mxfp4_mm"
 ENTRY_MODULES = ("mxfp4_mm.leaderboard.configs", "mxfp4_mm.upload")
 MARKER = "# Everything below is written by tools/bundle.py. Edit the files that it names, then run it again.\n"
-# The package's gfx950 plans that the upload does without, unless they are pinned. Each is in a module of its name.
-OPTIONAL_PLANS = {"wave_split": "WaveSplitPlan", "pipelined": "PipelinedPlan"}
-PINNED_PART = "pinned plans"
+# The kernels come in this order, each followed by its helpers.
+KERNELS = ("shared_rows_gemm", "reduce_partials", "pipelined_gemm", "quantize_groups", "plain_gemm")
+# The leaderboard's problem has 4-bit activations and one weight, so a branch on one of these is never taken.
+NEVER = ("problem.experts", "problem.activation_bits != 4")
+# The methods that check a plan's options. The upload's plans are fixed, and the package's tests check those.
+CHECKS = ("__post_init__", "require")
+# The upload does without this large kernel unless configs.py pins it.
+PIPELINED = f"from {PACKAGE}.backends.gfx950.pipelined import PipelinedPlan\n"
 
 Import = ast.Import | ast.ImportFrom
 
@@ -31,7 +36,7 @@ class Part:
 
     def __init__(self, name: str, source: str) -> None:
         self.name, self.source, self.tree = name, source, ast.parse(source, name)
-        self.summary, _, self.details = (ast.get_docstring(self.tree) or "").partition("\n")
+        self.summary = ast.get_docstring(self.tree) or ""
         imports = [node for node in self.tree.body if isinstance(node, Import)]
         self.needs = [node.module for node in imports if isinstance(node, ast.ImportFrom) and is_internal(node)]
         self.external = [node for node in imports if not is_internal(node)]
@@ -50,15 +55,44 @@ class Part:
                     module if alias.asname or isinstance(node, ast.ImportFrom) else bound_name(alias),
                 )
 
-    def section(self, wanted: set[str]) -> str:
-        """The statements that define wanted names, each with the comments above it, under the file's name."""
-        lines, pieces, start = self.source.splitlines(keepends=True), [], 0
-        for node in self.tree.body:
-            if node in self.statements and is_wanted(node, wanted):
-                pieces += [line for line in lines[start : node.end_lineno] if not line.startswith("# fmt: ")]
-            start = node.end_lineno or 0
-        banner = [f"# ==== {self.name} ====", *(f"# {line}".rstrip() for line in self.details.strip().splitlines())]
-        return "\n".join([*banner, "", "".join(pieces).strip()]) if pieces else ""
+    def text(self, statement: ast.stmt, documented: bool) -> str:
+        """A statement, with the comments and blank lines above it."""
+        place, lines = self.tree.body.index(statement), self.source.splitlines(keepends=True)
+        start = (self.tree.body[place - 1].end_lineno or 0) if place else 0
+        left_out = set() if documented else docstring_lines(statement, lines)
+        kept = (lines[index] for index in range(start, statement.end_lineno or 0) if index not in left_out)
+        return "".join(line for line in kept if not line.startswith("# fmt: "))
+
+    def section(self, statements: Iterable[ast.stmt], documented: bool) -> str:
+        """Under the file's name."""
+        heading = [f"---- {self.name.removeprefix(PACKAGE + '/')}", *(self.summary * documented).splitlines()]
+        body = "".join(self.text(statement, documented) for statement in statements)
+        return "".join(f"# {line}\n" for line in heading if line) + "\n" + body.strip()
+
+
+def docstring_lines(statement: ast.stmt, lines: list[str]) -> set[int]:
+    """Their indices, with the blank line after each. A docstring that is a whole body stays."""
+    indices = set[int]()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) and node.body[1:]:
+            end = node.body[0].end_lineno or 0
+            indices.update(range(node.body[0].lineno - 1, end + (not lines[end].strip())))
+    return indices
+
+
+def is_dead(node: ast.AST) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name in CHECKS
+    return isinstance(node, ast.If) and ast.unparse(node.test) in NEVER and not node.orelse
+
+
+def without_dead_code(source: str) -> str:
+    """What only that code uses is then left out too."""
+    lines, dead = enumerate(source.splitlines(keepends=True), start=1), set[int]()
+    for node in filter(is_dead, ast.walk(ast.parse(source))):
+        assert isinstance(node, ast.stmt) and node.end_lineno
+        dead.update(range(node.lineno - isinstance(node, ast.FunctionDef), node.end_lineno + 1))
+    return "".join(line for number, line in lines if number not in dead)
 
 
 def without_annotations(source: str) -> str:
@@ -115,7 +149,8 @@ def defined_names(node: ast.AST) -> Iterator[str]:
             yield from defined_names(child)
 
 
-def parts_in_import_order(root: Path, modules: Iterable[str]) -> list[Part]:
+def parts_in_import_order(root: Path, ending: str) -> list[Part]:
+    """`ending` is added to the last of the entry modules."""
     parts: dict[str | None, Part] = {}
 
     def visit(module: str | None, importers: tuple[str, ...]) -> None:
@@ -126,23 +161,26 @@ def parts_in_import_order(root: Path, modules: Iterable[str]) -> list[Part]:
         if name in importers:
             raise BundleError(f"circular import: {' -> '.join([*importers, name])}")
         if module not in parts:
-            part = Part(name, without_annotations(path.read_text(encoding="utf-8")))
+            source = path.read_text(encoding="utf-8") + ending * (module == ENTRY_MODULES[-1])
+            part = Part(name, without_annotations(without_dead_code(source)))
             for needed in part.needs:
                 visit(needed, (*importers, name))
             parts[module] = part
 
-    for module in modules:
+    for module in ENTRY_MODULES:
         visit(module, ())
     return list(parts.values())
 
 
-def used_names(node: ast.AST) -> set[str]:
-    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+def used_names(node: ast.AST) -> list[str]:
+    """In the order of the text."""
+    names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+    return [name.id for name in sorted(names, key=lambda name: (name.lineno, name.col_offset))]
 
 
 def reachable_names(head: Part, parts: list[Part]) -> set[str]:
     """The names that custom_kernel uses, those that their definitions use, and so on."""
-    wanted, waiting = used_names(head.tree), [node for part in parts for node in part.statements]
+    wanted, waiting = set(used_names(head.tree)), [node for part in parts for node in part.statements]
     while found := [node for node in waiting if is_wanted(node, wanted)]:
         waiting = [node for node in waiting if node not in found]
         wanted = wanted.union(*map(used_names, found), *map(defined_names, found))
@@ -167,37 +205,40 @@ def merged_imports(parts: list[Part], wanted: set[str]) -> str:
     return "\n".join(lines + [f"from {module} import {', '.join(sorted(names[module]))}" for module in sorted(names)])
 
 
-def pinned_entries(parts: list[Part]) -> dict[Any, Any]:
-    """What configs.py pins for gfx950."""
-    configs: dict[str, Any] = {}
-    for part in parts:
-        if part.name == "configs.py":
-            exec(part.source, configs)
-    return dict(configs.get("GFX950", {}))
+def pins_pipelined(root: Path) -> bool:
+    pins = runpy.run_path(str(root / "mxfp4_mm" / "leaderboard" / "configs.py")).get("GFX950", {})
+    return any(entry["kernel"] == "pipelined" for entry in pins.values())
 
 
-def all_parts(root: Path) -> list[Part]:
-    """With the optional plans that configs.py pins, which join the backend before upload.py takes it."""
-    parts = parts_in_import_order(root, ENTRY_MODULES)
-    kernels = sorted({entry["kernel"] for entry in pinned_entries(parts).values()} & set(OPTIONAL_PLANS))
-    if not kernels:
-        return parts
-    modules = [f"{PACKAGE}.backends.gfx950.{kernel}" for kernel in kernels]
-    *parts, upload = parts_in_import_order(root, [*ENTRY_MODULES[:-1], *modules, ENTRY_MODULES[-1]])
-    plans = ", ".join(OPTIONAL_PLANS[kernel] for kernel in kernels)
-    joining = f"GFX950_BACKEND = GFX950_BACKEND._replace(plans=(*GFX950_BACKEND.plans, {plans}))"
-    source = f'"""They join the backend."""\n{joining}\n'
-    return [*parts, Part(PINNED_PART, source), upload]
+def kernels_first(statements: Iterable[ast.stmt]) -> list[ast.stmt]:
+    """KERNELS and what they use, each caller before its callees. Triton looks a name up only when it compiles."""
+    unplaced = {name: node for node in statements for name in defined_names(node)}
+
+    def visit(name: str) -> Iterator[ast.stmt]:
+        if node := unplaced.pop(name, None):
+            yield node
+            for used in used_names(node):
+                yield from visit(used)
+
+    return [node for name in KERNELS for node in visit(name)]
 
 
-def contents(parts: list[Part]) -> str:
-    """The list of the file's parts, and the kernel pinned for each ranked shape."""
-    lines = [f"#   {part.name.removeprefix(PACKAGE + '/')}: {part.summary}" for part in parts]
-    kernels = [
-        f"#   M, N, K = {shape}: {entry['kernel']}, tile {entry.get('block_m')} x {entry.get('block_n')}"
-        for shape, entry in pinned_entries(parts).items()
-    ]
-    return "\n".join(["#", "# On gfx950, the ranked shapes run:", *kernels, "#", "# The parts, in order:", *lines])
+def chapters(parts: list[Part], wanted: set[str]) -> Iterator[str]:
+    """The table of shapes, the kernels, aiter's fallback, and what launches them."""
+    owners = {node: part for part in parts for node in part.statements if is_wanted(node, wanted)}
+    kernels = kernels_first(owners)
+    host = [node for node in owners if node not in kernels]
+    table = [node for node in host if owners[node] is parts[0]]
+    launcher = [node for node in host if owners[node] is parts[-1]]
+    aiter = [node for node in host if owners[node].name.endswith("aiter.py")]
+    plans = [node for node in host if node not in table + launcher + aiter]
+    titled = {"The shapes": table, "The kernels": kernels, "Their plans": plans}
+    for title, statements in (titled | {"aiter's fallback": aiter, "The launch": launcher}).items():
+        if statements:
+            yield f"# {'=' * 20} {title} {'=' * 20}"
+        for part in dict.fromkeys(map(owners.__getitem__, statements)):
+            # The plans' docstrings speak of the package, and are a twentieth of the file.
+            yield part.section([node for node in statements if owners[node] is part], statements is not plans)
 
 
 def bundle(root: Path = REPOSITORY) -> str:
@@ -205,12 +246,13 @@ def bundle(root: Path = REPOSITORY) -> str:
     text, marker, _ = (root / "submission.py").read_text(encoding="utf-8").partition(MARKER)
     if not marker:
         raise BundleError(f"submission.py has lost the line: {MARKER.strip()}")
-    head, parts = Part("submission.py", text), all_parts(root)
-    check_names([head, *(part for part in parts if part.name != PINNED_PART)])
+    parts = parts_in_import_order(
+        root, f"{PIPELINED}PLANS[PipelinedPlan.kernel] = PipelinedPlan\n" * pins_pipelined(root)
+    )
+    head = Part("submission.py", text)
+    check_names([head, *parts])
     wanted = reachable_names(head, parts)
-    sections = {part: section for part in parts if (section := part.section(wanted))}
-    opening = f"{contents(list(sections))}\n\n{merged_imports(parts, wanted)}"
-    return text + MARKER + "\n\n\n".join([opening, *sections.values()]) + "\n"
+    return text + MARKER + "\n\n\n".join([merged_imports(parts, wanted), *chapters(parts, wanted)]) + "\n"
 
 
 def main() -> None:

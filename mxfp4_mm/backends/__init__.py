@@ -1,18 +1,15 @@
-"""A folder for each kind of GPU, with its kernels and, in plans.py, its choice among them.
-
-Where the leaderboard's file bundles a folder's plans.py, library.py adds what only the package runs.
-"""
+"""A folder for each kind of GPU, with its kernels and, in plans.py, its choice among them."""
 
 import functools
 import pkgutil
 
-from mxfp4_mm.backends.common.backend import Backend
+from mxfp4_mm.runtime.backend import Backend
 
 BACKENDS = {
-    "cpu": "cpu.library:CPU_LIBRARY",
-    "gfx950": "gfx950.library:GFX950_LIBRARY",
+    "cpu": "cpu.plans:CPU_BACKEND",
+    "gfx950": "gfx950.plans:GFX950_BACKEND",
     "sm90": "hopper.plans:HOPPER_BACKEND",
-    "portable": "portable.library:PORTABLE_LIBRARY",
+    "portable": "portable.plans:PORTABLE_BACKEND",
 }
 
 

@@ -69,10 +69,10 @@ def load_entry(path: Path) -> ModuleType:
 
 def plan_of(entry: ModuleType, arch: str, shape: Shape) -> str | None:
     """The plan that an entry built from this project chooses. Other entries do not say."""
-    if not (hasattr(entry, "bundled_backend") and all(shape)):
+    if not (hasattr(entry, "own_gemm") and all(shape)):
         return None
-    backend = entry.bundled_backend(arch) if entry.gemm_on(arch) is entry.bundled_gemm else backend_for(arch)
-    return str(backend.choose(Problem(*shape, gpu_named(arch))))
+    choose = entry.choose_plan if arch in ("gfx950", "cpu") else backend_for(arch).choose
+    return str(choose(Problem(*shape, gpu_named(arch))))
 
 
 def input_for(shape: Shape, device: str, draw: int = 0) -> input_t:

@@ -1,4 +1,4 @@
-"""Race each shape's candidate plans on the GPU, and print the winners as entries for configs.py."""
+"""Race each shape's candidate plans on the GPU, and print the winners as entries to pin."""
 
 import argparse
 import contextlib
@@ -120,7 +120,8 @@ def run(args: argparse.Namespace) -> int:
         report = {"device": device, "arch": arch, "versions": versions, "activation_bits": bits, "shapes": rows}
         print(json.dumps(report, indent=1))
     else:
-        purpose = f'For PINNED["{arch}"] in configs.py' if bits == 4 else f"{bits}-bit activations: not for configs.py"
+        table = "GFX950_GLUON in configs.py" if arch == "gfx950" else f"the pins in the plans.py of {arch}'s backend"
+        purpose = f"For {table}" if bits == 4 else f"{bits}-bit activations: these cannot be pinned"
         print(f"# {purpose}. {device}; {describe_versions(versions)}.")
         print("\n".join(["{", *map(config_lines, rows), "}"]))
     reasons = [plan["reason"] for row in rows if not row["plans"] for plan in row["dropped"]]

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.backends.common.experts import ExpertOperands, Gate
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype, check_tensor
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, checked_bits
-from mxfp4_mm.nn.gemm import experts_gemm
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import Layout
 from mxfp4_mm.nn.op import backward, remember_shapes
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES
+from mxfp4_mm.runtime.problem import ExpertOperands
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 16
 
@@ -75,7 +75,7 @@ def experts_op(
         if not stack.is_contiguous() or stack.data_ptr() % 16:
             raise ValueError(f"{name} must be contiguous and 16-byte aligned")
     operands = checked_operands(ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias))
-    return experts_gemm(operands, i, Gate(limit, alpha, offset), checked_bits(activation_bits))
+    return gemm.experts(operands, i, (limit, alpha, offset), checked_bits(activation_bits))
 
 
 @experts_op.register_fake

@@ -1,4 +1,4 @@
-"""Every private name of torch and Triton that the package uses. Where one is missing, a public route takes over."""
+"""Every private name of torch and Triton that the package uses. Most give way to a public route if missing."""
 
 import functools
 import pkgutil
@@ -55,13 +55,6 @@ def batched_mfma_scaled(
     formats = pkgutil.resolve_name("triton._C.libtriton:ir.ScaleDotElemTypeTY")
     operands = a.handle, a_scales.handle, getattr(formats, A_FORMAT.value), b.handle, b_scales.handle, formats.E2M1
     return tl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
-
-
-@tl.core.extern
-def dispatch_id(_semantic: Any = None) -> tl.tensor:
-    """On AMD, the launch's number in its queue."""
-    intrinsic = {(): ("llvm.amdgcn.dispatch.id", tl.int64)}
-    return tl.core.extern_elementwise("", "", [], intrinsic, is_pure=True, _semantic=_semantic)
 
 
 class RawCalls(NamedTuple):

@@ -40,10 +40,7 @@ def test_these_tests_reach_every_gfx950_plan_for_4_bit_calls():
     problems = [Problem(*shape, MI355X) for shapes in SHAPE_SETS.values() for shape in shapes]
     reached = {type(plan) for plan, _ in GFX950_KINDS.values()}
     assert {type(plan) for problem in problems for plan in backend.contenders(problem)} == reached
-    modes = [{"activation_bits": bits, "experts": experts} for bits in (4, 8, 16) for experts in (0, 8)][1:]
-    for kind in set(backend.plans) - reached - {AiterPlan}:  # The rest serve other calls, and have tests of their own.
-        others = (problem._replace(**mode) for mode in modes for problem in problems)
-        assert any(type(plan) is kind for problem in others for plan in backend.contenders(problem)), kind
+    assert set(backend.plans) - reached == {AiterPlan}
 
 
 VIEWS = {
@@ -203,7 +200,7 @@ def unaligned(tensor):
     ],
 )
 def test_a_bad_argument_is_named_before_any_launch(monkeypatch, place, spoil, error, message):
-    monkeypatch.setattr("submission.bundled_dispatcher.runner", lambda *args: pytest.fail("launched"))
+    monkeypatch.setattr("submission.run_schedule", lambda *args: pytest.fail("launched"))
     data = list(random_input(SHAPES[0], "cpu"))
     data[place] = spoil(data[place])
     with pytest.raises(error, match=message):

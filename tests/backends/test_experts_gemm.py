@@ -8,11 +8,10 @@ import torch
 from cases import on_gpu, random_matrix
 from float64 import Layer, assert_rows_close
 
-from mxfp4_mm import dispatch
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.backends.common.experts import Gate
 from mxfp4_mm.emulator import emulate
-from mxfp4_mm.nn.gemm import experts_gemm
+from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.runtime import limits
 
 E, H, INTERMEDIATE, TOP_K = 5, 288, 96, 3
 with_kernels = pytest.mark.parametrize(
@@ -24,7 +23,7 @@ all_bits = pytest.mark.parametrize("bits", [4, 8, 16])
 @functools.cache
 def usual_layer():
     """With a limit that many values reach."""
-    return Layer(E, H, INTERMEDIATE, Gate(1.5, 1.702, 1.0))
+    return Layer(E, H, INTERMEDIATE, (1.5, 1.702, 1.0))
 
 
 def random_call(tokens, dtype=torch.bfloat16):
@@ -34,7 +33,7 @@ def random_call(tokens, dtype=torch.bfloat16):
 
 
 def run(backend, layer, call, bits):
-    return experts_gemm(layer.operands(*call, backend.device), layer.intermediate, layer.gate, bits).cpu()
+    return gemm.experts(layer.operands(*call, backend.device), layer.intermediate, layer.gate, bits).cpu()
 
 
 def assert_right(backend, layer, call, bits):
@@ -55,7 +54,7 @@ def test_the_result_is_float64s(backend, bits, tokens):
 
 @pytest.mark.parametrize("bits", [pytest.param(4, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.slow), 16])
 def test_float16_with_no_bias_no_limit_and_narrow_routing(backend, bits):
-    layer = Layer(E, H, INTERMEDIATE, Gate(math.inf, 1.0, 0.0), torch.float16, biases=False)
+    layer = Layer(E, H, INTERMEDIATE, (math.inf, 1.0, 0.0), torch.float16, biases=False)
     x, ids, weights = random_call(5, torch.float16)
     assert_right(backend, layer, (x, ids.int(), weights.half()), bits)
 
@@ -92,6 +91,36 @@ def test_a_nan_passes_the_limit_and_touches_no_other_token(backend, bits):
     assert output[0].isnan().all() and torch.equal(output[1:], clean[1:])
 
 
+def run_in_halves(backend, layer, call, bits):
+    """With the gate in torch, between the two GEMMs."""
+    operands, (limit, alpha, offset) = layer.operands(*call, backend.device), layer.gate
+    first = operands._replace(down_b=None, down_scales=None, down_bias=None)
+    both = gemm.experts(first, layer.intermediate, None, bits).float()
+    g, u = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+    gated = ((u + offset) * g * torch.sigmoid(alpha * g)).to(call[0].dtype)
+    second = operands._replace(x=gated, gate_up_b=None, gate_up_scales=None, gate_up_bias=None)
+    return gemm.experts(second, layer.intermediate, None, bits).cpu()
+
+
+@pytest.mark.parametrize(("tokens", "bits"), [(1, 16), (5, 16), (130, 16), (130, 8)])
+def test_each_gemm_runs_alone(backend, tokens, bits):
+    x, ids, weights = random_call(tokens)
+    ids[0, 1] = -1
+    output = run_in_halves(backend, usual_layer(), (x, ids, weights), bits)
+    assert_rows_close(output, usual_layer().expected(x, ids, weights, 16), 0.01 if bits == 16 else 0.1)
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_each_gemm_alone_splits_its_tokens_past_the_limit(backend, monkeypatch, request):
+    whole = run_in_halves(backend, usual_layer(), random_call(5), 16)
+    gemm.forget()
+    request.addfinalizer(gemm.forget)
+    monkeypatch.setattr(limits, "MAX_BYTES", H * INTERMEDIATE)
+    many = [torch.cat(8 * [each]) for each in random_call(5)]
+    assert torch.equal(run_in_halves(backend, usual_layer(), many, 16), whole.repeat(8, 1))
+    assert gemm.experts_runner.cache_info().currsize > 2
+
+
 def test_no_tokens(backend):
     x, ids, weights = (each[:0] for each in random_call(1))
     assert run(backend, usual_layer(), (x, ids, weights), 16).shape == (0, H)
@@ -99,23 +128,23 @@ def test_no_tokens(backend):
 
 @with_kernels
 def test_temporaries_past_the_limit_split_the_tokens(backend, monkeypatch, request):
-    tokens, fitting = (100, 40) if backend.name == "gpu" else (5, 2)  # Hopper pads one token's rows to whole tiles.
+    tokens, fitting = 100, 40
     call = random_call(tokens)
     whole = run(backend, usual_layer(), call, 16)
-    experts_gemm.runner.cache_clear()
-    request.addfinalizer(experts_gemm.runner.cache_clear)
-    monkeypatch.setattr(dispatch, "MAX_BYTES", fitting * TOP_K * H * 2)
+    gemm.forget()
+    request.addfinalizer(gemm.forget)
+    monkeypatch.setattr(limits, "MAX_BYTES", fitting * TOP_K * H * 2)
     assert_rows_close(run(backend, usual_layer(), call, 16), whole.double(), 0.004)
-    assert experts_gemm.runner.cache_info().currsize >= 3  # One for the call, and one for each size of a part.
+    assert gemm.experts_runner.cache_info().currsize >= 3  # One for the call, and one for each size of a part.
 
 
 def test_a_dry_run_launches_nothing_and_a_call_launches_four_kernels():
     layer = usual_layer()
     arguments = layer.operands(*random_call(5), "cpu"), layer.intermediate, layer.gate, 16
     with emulate() as launches:
-        experts_gemm(*arguments, dry_run=True)
+        gemm.experts(*arguments, dry_run=True)
         assert not launches
-        experts_gemm(*arguments)
+        gemm.experts(*arguments)
     assert [launch.name for launch in launches] == ["sort_few_pairs", "grouped_gemm", "grouped_gemm", "weighted_sum"]
 
 
@@ -141,7 +170,7 @@ def test_gemms_whose_tiles_differ_each_get_a_sort(backend, force_plan):
 def test_the_last_expert_of_stacks_over_2_gib(backend):
     """Only that expert's memory is ever touched."""
     experts, hidden, intermediate = 1024, 2176, 2048
-    layer, x = Layer(1, hidden, intermediate, Gate(math.inf, 1.0, 0.0)), random_matrix(1, hidden, 0)
+    layer, x = Layer(1, hidden, intermediate, (math.inf, 1.0, 0.0)), random_matrix(1, hidden, 0)
     call = x, torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1)
     operands = layer.operands(*call, backend.device)
     stacks = [each.new_empty(experts, *each.shape[1:]) for each in operands[3:]]
@@ -149,7 +178,7 @@ def test_the_last_expert_of_stacks_over_2_gib(backend):
         stack[-1:] = last
     assert stacks[0].numel() > 2**32 and stacks[3].numel() > 2**31
     operands = operands._make((operands.x, operands.ids + experts - 1, operands.weights, *stacks))
-    assert_rows_close(experts_gemm(operands, intermediate, layer.gate, 16), layer.expected(*call, 16), 0.004)
+    assert_rows_close(gemm.experts(operands, intermediate, layer.gate, 16), layer.expected(*call, 16), 0.004)
 
 
 @on_gpu
@@ -158,9 +187,9 @@ def test_the_last_expert_of_stacks_over_2_gib(backend):
 def test_one_graph_is_right_for_any_routing(backend, bits, tokens):
     layer, (x, ids, weights) = usual_layer(), random_call(tokens)
     operands = layer.operands(x, ids, weights, "cuda")
-    experts_gemm(operands, layer.intermediate, layer.gate, bits)
+    gemm.experts(operands, layer.intermediate, layer.gate, bits)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = experts_gemm(operands, layer.intermediate, layer.gate, bits)
+        output = gemm.experts(operands, layer.intermediate, layer.gate, bits)
     for routing in (ids.flip(0), torch.zeros_like(ids), ids - 1):
         operands.ids.copy_(routing)
         graph.replay()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tools.bundle import MARKER, BundleError, bundle
+from tools.bundle import MARKER, BundleError, bundle, defined_names
 
 ROOT = Path(__file__).parents[2]
 SOURCE = (ROOT / "submission.py").read_text(encoding="utf-8")
@@ -23,14 +23,17 @@ def test_it_is_current():
     assert is_current, "run `python tools/bundle.py`"
 
 
-def test_custom_kernel_comes_first():
-    first = next(node for node in ast.parse(SOURCE).body if isinstance(node, ast.FunctionDef | ast.ClassDef))
-    assert first.name == "custom_kernel"
+def test_it_reads_from_custom_kernel_to_the_launch():
+    names = [name for node in ast.parse(SOURCE).body for name in defined_names(node)]
+    assert names[0] == "custom_kernel" and names[-1] == "own_gemm"
+    places = map(names.index, ("GFX950", "shared_rows_gemm", "reduce_partials", "AiterPlan", "run_schedule"))
+    assert (places := list(places)) == sorted(places) and places[1] == places[0] + 1
+    assert not {"Dispatcher", "grouped_gemm", "HopperWgmmaPlan"} & set(names)
 
 
 def test_it_passes_the_upload_gates():
     assert SOURCE.splitlines()[:2] == ["#!POPCORN leaderboard amd-mxfp4-mm", "#!POPCORN gpu MI355X"]
-    assert len(SOURCE.encode()) < 90_000
+    assert len(SOURCE.encode()) < 64_000
     # The server sends a job as base64 of zlib of its files in JSON, in 65,535 characters. The harness's take 10,200.
     job = json.dumps({"submission.py": SOURCE}).encode()
     assert len(base64.b64encode(zlib.compress(job))) + 10_200 <= 65_535
@@ -88,25 +91,30 @@ def test_bundling_drops_annotations_but_constexpr(tmp_path):
 PINNED_ALONE = """
 import reference, submission
 from mxfp4_mm.emulator import emulate
-for m, kernel in ((4, "wave_split_gemm"), (5, "pipelined_gemm")):
-    data = reference.generate_input(m, 48, 192, 0, "cpu")
-    with emulate() as launches:
-        output = submission.custom_kernel(data)
-    assert reference.check_implementation(data, output)[0] and launches[-1].name == kernel
+data = reference.generate_input(5, 48, 192, 0, "cpu")
+with emulate() as launches:
+    output = submission.custom_kernel(data)
+assert reference.check_implementation(data, output)[0] and launches[-1].name == "pipelined_gemm"
 """
 
 
-def test_bundling_adds_the_kernels_that_are_pinned(tmp_path):
-    assert "wave_split_gemm" not in SOURCE and "pipelined_gemm" not in SOURCE
+def test_bundling_adds_the_pipelined_kernel_if_it_is_pinned(tmp_path):
+    assert "pipelined_gemm" not in SOURCE
     shutil.copytree(ROOT / "mxfp4_mm", tmp_path / "mxfp4_mm", symlinks=True, ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("submission.py", "task.py", "reference.py", "configs.py"):
         shutil.copy(ROOT / name, tmp_path)
     with (tmp_path / "configs.py").open("a") as configs:
-        print('GFX950[4, 48, 192] = dict(kernel="wave_split", block_m=16, block_n=32, block_k=512)', file=configs)
         print('GFX950[5, 48, 192] = dict(kernel="pipelined", block_m=64, block_n=64, block_k=256)', file=configs)
     (tmp_path / "submission.py").write_text(bundle(tmp_path))
     result = subprocess.run([sys.executable, "-c", PINNED_ALONE], cwd=tmp_path, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
+
+
+def test_bundling_drops_what_only_other_problems_use(tmp_path):
+    gemm = "def grouped(): ...\ndef f(problem):\n    if problem.experts:\n        return grouped()\n    return 4\n"
+    text = bundle_of(tmp_path, "from mxfp4_mm.gemm import f\nFOUR = f(None)\n", gemm)
+    exec(text, names := {})
+    assert names["FOUR"] == 4 and "grouped" not in text
 
 
 def test_bundling_keeps_comments_and_puts_a_module_after_those_it_imports(tmp_path):
@@ -116,7 +124,7 @@ def test_bundling_keeps_comments_and_puts_a_module_after_those_it_imports(tmp_pa
     names = {}
     exec(text, names)
     assert names["FOUR"] == [4] and "stale" not in names
-    assert text.count("import") == 1 and "# why" in text and "gemm.py: Two." in text and "unused" not in text
+    assert text.count("import") == 1 and "# why" in text and "gemm.py" in text and "unused" not in text
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,23 @@
 
 import sys
 import warnings
+from collections import defaultdict
 
 import pytest
 import torch
-from cases import SHAPES, assert_right, random_input
+import triton
+from cases import H100, SHAPES, assert_right, random_input
 
 import reference
 import submission
 from mxfp4_mm import handoff
 from mxfp4_mm.emulator import emulate
-from mxfp4_mm.runtime.problem import Gpu
+from mxfp4_mm.runtime.problem import Problem
 
 
 @pytest.fixture(autouse=True)
 def fresh(request):
-    for forget in (submission.gemm_on.cache_clear, submission.bundled_dispatcher.forget):
+    for forget in (submission.gemm_on.cache_clear, submission.planned.cache_clear, submission.BROKEN.clear):
         forget()
         request.addfinalizer(forget)
 
@@ -28,11 +30,9 @@ def without_package(monkeypatch):
 
 @pytest.fixture
 def as_another_gpu(monkeypatch):
-    """The upload takes the emulator for a gfx942, for which it has no tuned kernel."""
+    """The upload takes the emulator for an H100, for which it has no tuned kernel."""
+    monkeypatch.setattr(submission, "describe_gpu", lambda device, active: H100)
     with emulate() as launches:
-        site = submission.bundled_dispatcher.site(torch.device("cpu"), submission.active_driver())
-        other = site._replace(gpu=Gpu("gfx942", 304), backend=submission.bundled_backend("gfx942"))
-        monkeypatch.setattr(submission.bundled_dispatcher, "site", lambda device, active: other)
         yield launches
 
 
@@ -44,21 +44,26 @@ def check_two_shapes():
 
 @pytest.mark.filterwarnings("error")
 def test_another_gpu_is_handed_to_the_package(as_another_gpu, monkeypatch):
-    monkeypatch.setattr(submission.bundled_dispatcher, "runner", lambda *args: pytest.fail("a bundled kernel ran"))
+    monkeypatch.setattr(submission, "run_schedule", lambda *args: pytest.fail("a bundled kernel ran"))
     check_two_shapes()
-    assert as_another_gpu and submission.gemm_on("sm90") is handoff.shuffled_gemm
+    assert as_another_gpu and submission.gemm_for(torch.device("cpu")) is handoff.shuffled_gemm
 
 
 def test_without_the_package_another_gpu_runs_the_portable_kernel_and_warns_once(as_another_gpu, without_package):
-    with pytest.warns(UserWarning, match="no tuned kernel for gfx942.*Install mxfp4-mm") as caught:
+    with pytest.warns(UserWarning, match="no tuned kernel for sm90.*Install mxfp4-mm") as caught:
         check_two_shapes()
     assert len(caught) == 1
     assert {launch.name for launch in as_another_gpu} == {"plain_gemm"}
 
 
+def test_a_ranked_shape_gets_the_portable_plan_on_another_gpu():
+    assert {submission.choose_plan(Problem(*shape, H100)).kernel for shape in submission.GFX950} == {"portable"}
+
+
 @pytest.mark.gpu
-def test_a_real_gpu_is_served_with_and_without_the_package(monkeypatch):
-    data = random_input(SHAPES[1], "cuda")
+@pytest.mark.parametrize("shape", [SHAPES[1], *submission.GFX950], ids=str)
+def test_a_real_gpu_is_served_with_and_without_the_package(monkeypatch, shape):
+    data = random_input(shape, "cuda")
     assert_right(submission.custom_kernel(data), reference.ref_kernel(data))
     monkeypatch.setitem(sys.modules, "mxfp4_mm.handoff", None)
     submission.gemm_on.cache_clear()
@@ -77,15 +82,16 @@ def test_gfx950_never_imports_the_package(monkeypatch):
 
 def break_compiler(monkeypatch, error, breaks):
     """Makes kernels for which `breaks` holds fail to compile. Returns the list of those that did."""
-    failed, load = [], submission.load_variant
+    failed = []
 
-    def load_or_fail(launch, *arguments):
-        if breaks(launch.kernel):
-            failed.append(launch.kernel)
+    def hook(fn, **facts):
+        if breaks(fn.jit_function):
+            failed.append(fn.name)
             raise error
-        return load(launch, *arguments)
 
-    monkeypatch.setattr(submission, "load_variant", load_or_fail)
+    for kernel in (submission.shared_rows_gemm, submission.plain_gemm):
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
     return failed
 
 

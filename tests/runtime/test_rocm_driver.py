@@ -11,10 +11,10 @@ from triton.compiler import CompiledKernel
 
 import reference
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.dispatch import Dispatcher
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES
 from mxfp4_mm.runtime import compat
 from mxfp4_mm.runtime.direct import DirectProgram
+from mxfp4_mm.runtime.dispatch import Dispatcher
 from mxfp4_mm.runtime.problem import Operands
 from submission import custom_kernel
 

@@ -1,46 +1,18 @@
-"""A call of a mixture of experts: its tensors, the gate between its two GEMMs, and how its launches overlap."""
+"""What the kernels of a layer of experts share: the gate between its GEMMs, and how its launches overlap."""
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
 from mxfp4_mm.runtime.problem import Gpu
 
 
-class Gate(NamedTuple):
-    """(u + offset) * g * sigmoid(alpha * g), with g capped above at `limit` and u clamped to it on both sides.
-
-    g is a product's even columns, and u its odd ones.
-    """
-
-    limit: float  # math.inf for none
-    alpha: float
-    offset: float
-
-
 @triton.jit
 def apply_gate(g: tl.tensor, u: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
-    """The Gate, in float32. The limits let a NaN through."""
+    """SwiGLU, in float32. The limits let a NaN through."""
     if float("inf") != LIMIT:
         g = tl.minimum(g, LIMIT, tl.PropagateNan.ALL)
         u = tl.maximum(tl.minimum(u, LIMIT, tl.PropagateNan.ALL), -LIMIT, tl.PropagateNan.ALL)
     return (u + OFFSET) * g / (1 + tl.exp(-ALPHA * g))
-
-
-class ExpertOperands(NamedTuple):
-    """All contiguous. A stack is shuffled expert by expert, and is 16-byte aligned."""
-
-    x: torch.Tensor  # [T, H]
-    ids: torch.Tensor  # [T, k], int32 or int64. -1 adds nothing, and any other that names no expert makes its row NaN.
-    weights: torch.Tensor  # [T, k], floats
-    gate_up_b: torch.Tensor  # [E, 2I, H / 2]
-    gate_up_scales: torch.Tensor  # [E, 2I, H / 32 padded to 8]
-    gate_up_bias: torch.Tensor | None  # [E, 2I], of x's dtype
-    down_b: torch.Tensor  # [E, H, I / 2]
-    down_scales: torch.Tensor  # [E, H, I / 32 padded to 8]
-    down_bias: torch.Tensor | None  # [E, H], of x's dtype
 
 
 @triton.jit

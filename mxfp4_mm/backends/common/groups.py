@@ -1,4 +1,4 @@
-"""The steps of quantizing that gfx950's convert and the portable kernel share."""
+"""The steps of rounding A that gfx950's convert and the portable kernel share."""
 
 import triton
 import triton.language as tl
@@ -27,3 +27,17 @@ def scale_exponents(groups: tl.tensor) -> tl.tensor:
 def split_pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd elements of [groups, n]."""
     return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def mxfp8_exponents(groups: tl.tensor) -> tl.tensor:
+    """The E8M0 scale of each row of [groups, 32], as formats/mxfp8.py has it."""
+    amax = tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
+    return tl.where(amax >= 0x7F800000, 255, tl.maximum((amax + 0x1FFFFF) >> 23, 8) - 8)
+
+
+@triton.jit
+def bfloat16_parts(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A float16 as the exact sum of two bfloat16. A float16 dot will not do, as weights can lie beyond its range."""
+    high = x.to(tl.float32).to(tl.bfloat16)
+    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)

@@ -1,7 +1,7 @@
 """The plain Triton GEMM: a loop over K with layouts left to the compiler. A backend supplies the multiplication."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -9,7 +9,6 @@ import triton.language as tl
 from mxfp4_mm.backends.common.shuffle import unshuffle_code_tile, unshuffle_scale_tile
 from mxfp4_mm.backends.common.tiles import TiledPlan, load_bias, result_offsets, tile_origin
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Schedule
 
 
 @triton.jit
@@ -39,18 +38,15 @@ def tile_product(
     n0: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
-    WAVES: tl.constexpr,
-    CONVERT: tl.constexpr,
-    B_CACHE: tl.constexpr,
-    A_BITS: tl.constexpr,
-    MULTIPLY: tl.constexpr,
-    FENCE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
     """A's `rows` times B's from n0 on. `a` holds floats if A_BITS is 16, else codes, and `a_scales` their scales."""
     a, b, scales, a_scales = inputs
+    BLOCK_N: tl.constexpr = PLAN.block_n
+    BLOCK_K: tl.constexpr = PLAN.block_k
+    A_BITS: tl.constexpr = PLAN.a_bits
+    B_CACHE: tl.constexpr = PLAN.b_cache
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
     PADDED_K: tl.constexpr = (K + 255) // 256 * 256
     ROW: tl.constexpr = K * A_BITS // 8
@@ -71,8 +67,8 @@ def tile_product(
         exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, B_CACHE))
         if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
             exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
-        acc = MULTIPLY(x, codes, exponents, acc, CONVERT, WAVES)
-    return acc if FENCE is None else FENCE(acc)
+        acc = PLAN.multiply(x, codes, exponents, acc, PLAN)
+    return acc if PLAN.fence is None else PLAN.fence(acc)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -88,40 +84,25 @@ def plain_gemm(
     column_stride: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
-    GROUP_M: tl.constexpr,
-    WAVES: tl.constexpr,
     PARTIAL: tl.constexpr,
-    CONVERT: tl.constexpr,
-    XCDS: tl.constexpr,
-    B_CACHE: tl.constexpr,
-    OUT_CACHE: tl.constexpr,
-    A_BITS: tl.constexpr,
-    MULTIPLY: tl.constexpr,
-    FENCE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
-    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
-    rows = tl.minimum(m0 + tl.arange(0, BLOCK_M), m - 1)  # Rows past the end repeat the last, and are not stored.
+    m0, n0 = tile_origin(m, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
+    rows = tl.minimum(m0 + tl.arange(0, PLAN.block_m), m - 1)  # Spare rows repeat the last, and are not stored.
     inputs, strides = (a, b, scales, a_scales), (row_stride, column_stride)
-    acc = tile_product(
-        inputs, strides, rows, n0, N, K, BLOCK_N, BLOCK_K, STEPS, WAVES, CONVERT, B_CACHE, A_BITS, MULTIPLY, FENCE
-    )
-    columns = n0 + tl.arange(0, BLOCK_N)
+    acc = tile_product(inputs, strides, rows, n0, N, K, STEPS, PLAN)
+    columns = n0 + tl.arange(0, PLAN.block_n)
     if bias is not None:
         acc += load_bias(bias, columns, N)
-    offsets, inside = result_offsets(m0 + tl.arange(0, BLOCK_M), columns, m, N, PARTIAL)
-    tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=OUT_CACHE)
+    offsets, inside = result_offsets(m0 + tl.arange(0, PLAN.block_m), columns, m, N, PARTIAL)
+    tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=PLAN.out_cache)
 
 
 @dataclass(frozen=True)
 class PlainPlan(TiledPlan):
-    """`multiply(x, codes, exponents, acc, CONVERT, WAVES)` adds a step, and `fence(acc)` follows the last."""
+    """Its kernel's parts: `multiply(x, codes, exponents, acc, PLAN)` adds a step, and `fence(acc)` follows the last."""
 
-    multiply: ClassVar[Any]
-    fence: ClassVar[Any] = None
     stages: int = 2
 
     def __post_init__(self) -> None:
@@ -131,9 +112,5 @@ class PlainPlan(TiledPlan):
         self.require("warps", (2, 4, 8, 16))  # With one, Triton falls back to bf16 MFMA on gfx950.
         self.require("stages", range(1, 5))
 
-    def options(self) -> dict[str, Any]:
-        functions = {"MULTIPLY": self.multiply, "FENCE": self.fence}
-        return super().options() | functions | {"A_BITS": 16, "num_stages": self.stages}
-
-    def prepare(self, problem: Problem) -> Schedule:
-        return self.schedule(plain_gemm, problem, ("a", "b", "scales", "scales"))
+    def options(self, problem: Problem) -> dict[str, Any]:
+        return {"num_stages": self.stages}

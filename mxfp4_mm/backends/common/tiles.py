@@ -10,7 +10,7 @@ import triton.language as tl
 
 from mxfp4_mm.backends.common.reduce import reduce_launch
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, Scratch, ceil_div
+from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, Scratch, as_constexpr, ceil_div
 
 
 @triton.jit
@@ -82,9 +82,9 @@ class TiledPlan(Plan):
         """How many steps of block_k a workgroup takes."""
         return ceil_div(ceil_div(k, self.block_k), self.split_k)
 
-    def options(self) -> dict[str, Any]:
-        """The kernel's arguments that depend on the kind of GPU. These suit any."""
-        return {"CONVERT": "software", "XCDS": 1, "B_CACHE": "", "OUT_CACHE": ""}
+    def options(self, problem: Problem) -> dict[str, Any]:
+        """The kernel's further arguments, and Triton's options."""
+        return {}
 
     def splits(self, k: int) -> int:
         """How many workgroups share a tile's K."""
@@ -98,15 +98,11 @@ class TiledPlan(Plan):
             "column_stride": column_stride,
             "N": problem.n,
             "K": problem.k,
-            "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
-            "BLOCK_K": self.block_k,
             "STEPS": self.steps(problem.k),
-            "GROUP_M": self.group_m,
-            "WAVES": self.warps,
             "PARTIAL": False,
+            "PLAN": as_constexpr(self),
             "num_warps": self.warps,
-            **self.options(),
+            **self.options(problem),
         }
 
     def schedule(self, kernel: Any, problem: Problem, inputs: tuple[str, ...], **extra: Any) -> Schedule:

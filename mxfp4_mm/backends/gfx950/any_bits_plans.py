@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxfp4_mm.backends.common.modes import rows_per_weight
-from mxfp4_mm.backends.gfx950.any_bits import AnyBitsDotPlan
+from mxfp4_mm.backends.common.experts_gemm import rows_per_weight
+from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Plan, ceil_div
 
@@ -65,13 +65,13 @@ def parts_of_k(problem: Problem, tile: Tile) -> int:
 
 
 @functools.cache
-def tile_plan(tile: Tile, split_k: int, quantize_once: bool) -> AnyBitsDotPlan:
+def tile_plan(tile: Tile, split_k: int, quantize_once: bool) -> DotScaledPlan:
     """Checking a plan's options takes longer than choosing it."""
     group_m = 4 if tile.block_m >= 64 else 1
-    return AnyBitsDotPlan(**tile._asdict(), split_k=split_k, group_m=group_m, quantize_once=quantize_once)
+    return DotScaledPlan(**tile._asdict(), split_k=split_k, group_m=group_m, quantize_once=quantize_once)
 
 
-def any_bits_plan(problem: Problem, tile: Tile) -> AnyBitsDotPlan:
+def any_bits_plan(problem: Problem, tile: Tile) -> DotScaledPlan:
     if problem.k <= 256:
         tile = tile._replace(block_k=256)
     # Each tile across N would quantize its rows again. With many rows or tiles, a launch that does it once costs less.
@@ -80,7 +80,7 @@ def any_bits_plan(problem: Problem, tile: Tile) -> AnyBitsDotPlan:
     return tile_plan(tile, parts_of_k(problem, tile), once)
 
 
-def any_bits_heuristic(problem: Problem) -> AnyBitsDotPlan:
+def any_bits_heuristic(problem: Problem) -> DotScaledPlan:
     """The largest tile that its rows half fill and that gives most CUs a workgroup."""
     rows, enough = max(rows_per_weight(problem), 16), 2 * problem.gpu.processors // 3
     tiles = [tile for tile in tiles_for(problem.activation_bits, problem.dtype) if tile.block_m < 2 * rows]

@@ -5,31 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 from mxfp4_mm.backends.gfx950.aiter import AiterPlan, aiter_can_run
-from mxfp4_mm.backends.gfx950.dense import PIPELINED_COSTS, pipelined_choice, pipelined_tile
-from mxfp4_mm.backends.gfx950.dot_scaled import quantize_once_plan
-from mxfp4_mm.backends.gfx950.plans import GFX950_BACKEND, fused_choice, gfx950_plain_plan
-from mxfp4_mm.backends.gfx950.shared_rows import SharedRowsPlan, shared_rows_plan
-from mxfp4_mm.backends.gfx950.wave_split import WaveSplitPlan
+from mxfp4_mm.backends.gfx950.costs import PIPELINED_COSTS, fused_choice, pipelined_choice, pipelined_tile
+from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan, gfx950_plain_plan, quantize_once_plan
+from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
+from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, shared_rows_plan
 from mxfp4_mm.leaderboard.configs import GFX950_GLUON, GFX950_PLAIN, Entry, Shape
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Plan, ceil_div
+from mxfp4_mm.runtime.schedule import Plan, ceil_div, plan_from_entry
 
 # What executes the fewest instructions. The estimate puts these behind the pinned plans, but the card may not.
 FEWEST_INSTRUCTIONS: dict[Shape, Plan] = {
-    (4, 2880, 512): WaveSplitPlan(block_m=16, block_n=32, block_k=512),
-    (16, 2112, 7168): WaveSplitPlan(block_m=16, block_n=64, block_k=1024, split_k=7, b_cache=".cg"),
-    (32, 4096, 512): WaveSplitPlan(block_m=16, block_n=32, block_k=512, b_cache=".cg"),
-    (32, 2880, 512): WaveSplitPlan(block_m=16, block_n=32, block_k=512),
     (64, 7168, 2048): SharedRowsPlan(block_m=16, block_n=128, block_k=2048, warps=8, b_cache=".cg"),
     (256, 3072, 1536): SharedRowsPlan(block_m=16, block_n=256, block_k=1536, warps=8, group_lanes=2),
 }
 
 
 def pinned_in(table: dict[Shape, Entry], problem: Problem) -> Plan | None:
-    """The table's plan, if it has one that the upload's backend runs."""
     entry = table.get(problem.shape)
-    known = entry and entry.get("kernel") in {plan.kernel for plan in GFX950_BACKEND.plans}
-    return GFX950_BACKEND.plan_from_entry(entry) if entry and known else None
+    return plan_from_entry(entry, (SharedRowsPlan, PipelinedPlan, DotScaledPlan, AiterPlan)) if entry else None
 
 
 def fused_tiles(problem: Problem) -> Iterator[Plan]:
@@ -46,18 +39,13 @@ def fused_tiles(problem: Problem) -> Iterator[Plan]:
 
 def variations(usual: SharedRowsPlan, problem: Problem) -> Iterator[Plan]:
     """The choices that public entries disagree on, or that the estimate cannot settle, one at a time."""
-    changes: list[dict[str, Any]] = [{"convert": "f32"}, {"b_cache": ".cg"}, {"out_cache": ""}, {"xcds": 8}]
+    changes: list[dict[str, Any]] = [{"convert": "bf16"}, {"b_cache": ".cg"}, {"out_cache": ""}, {"xcds": 8}]
     changes += [{"group_lanes": 4}, {"interleave": not usual.interleave}]
     if problem.m > usual.block_m:
         changes.append({"group_m": 4})
-    if usual.split_k > 1:
-        changes.append({"reduce": "flags" if usual.reduce == "launch" else "launch"})
     yield from (replace(usual, **change) for change in changes)
     if problem.m > 16:
         yield SharedRowsPlan(block_m=32, block_n=128, block_k=512, mfma=32, group_lanes=2)
-    if usual.block_m * usual.block_n <= 1024:
-        tile: dict[str, Any] = {"block_m": usual.block_m, "block_n": usual.block_n, "block_k": min(usual.block_k, 1024)}
-        yield WaveSplitPlan(**tile, split_k=usual.split_k, reduce=usual.reduce, convert="bf16")
 
 
 def dense_candidates(problem: Problem) -> list[Plan]:

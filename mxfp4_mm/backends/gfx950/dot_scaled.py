@@ -1,32 +1,31 @@
 """The plain GEMM on gfx950: the hardware convert, then tl.dot_scaled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from mxfp4_mm.backends.common.experts_gemm import grouped_schedule
 from mxfp4_mm.backends.common.plain_gemm import PlainPlan, plain_gemm
 from mxfp4_mm.backends.gfx950.convert import quantize_tile
+from mxfp4_mm.backends.gfx950.dot_modes import quantized_dot_8, scaled_dot_8, widened_dot
 from mxfp4_mm.backends.gfx950.fence import asm_fence
+from mxfp4_mm.backends.gfx950.mxfp8 import quantize_schedule_8
 from mxfp4_mm.backends.gfx950.options import Gfx950Plan
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Schedule
+from mxfp4_mm.runtime.schedule import Schedule, as_constexpr
 
 
 @triton.jit
-def quantized_dot(
-    x: tl.tuple, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr
-) -> tl.tensor:
+def quantized_dot(x: tl.tuple, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return tl.dot_scaled(x[0], x[1], "e2m1", codes, exponents, "e2m1", acc)
 
 
 @triton.jit
-def scaled_dot(
-    x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr
-) -> tl.tensor:
-    return quantized_dot(quantize_tile(x, CONVERT, WAVES), codes, exponents, acc, CONVERT, WAVES)
+def scaled_dot(x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return quantized_dot(quantize_tile(x, tl.constexpr(PLAN.convert), PLAN.warps), codes, exponents, acc, PLAN)
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,6 @@ class DotScaledPlan(Gfx950Plan, PlainPlan):
     """The plain kernel with gfx950's convert."""
 
     kernel = "dot_scaled"
-    multiply = scaled_dot
-    # LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
-    fence = asm_fence
     waves_per_eu: int = 0
     quantize_once: bool = False
 
@@ -45,15 +41,24 @@ class DotScaledPlan(Gfx950Plan, PlainPlan):
         self.require("waves_per_eu", range(9))
         self.require("quantize_once", (False, True))
 
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
+    def options(self, problem: Problem) -> dict[str, Any]:
+        return super().options(problem) | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
 
     def prepare(self, problem: Problem) -> Schedule:
+        tokens = problem._replace(m=problem.m // problem.top_k)
+        fused, quantized, first = scaled_dot, quantized_dot, quantize_schedule(tokens, self.convert)
+        if problem.activation_bits != 4:
+            self.require("quantize_once", (False, problem.activation_bits == 8))
+            fused = scaled_dot_8 if problem.activation_bits == 8 else widened_dot
+            quantized, first = quantized_dot_8, quantize_schedule_8(tokens)
+        inputs, bits, multiply = ("a_codes", "b", "scales", "a_scales"), problem.activation_bits, quantized
         if not self.quantize_once:
-            return super().prepare(problem)
-        inputs = ("a_codes", "b", "scales", "a_scales")
-        gemm = self.schedule(plain_gemm, problem, inputs, A_BITS=4, MULTIPLY=quantized_dot)
-        return quantize_schedule(problem, self.convert).then(gemm)
+            first, inputs, bits, multiply = Schedule(()), ("a", "b", "scales", "scales"), 16, fused
+        # Unfenced, LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
+        plan = as_constexpr(self, a_bits=bits, multiply=multiply, fence=asm_fence)
+        if problem.experts:
+            return first.then(grouped_schedule(self, problem, inputs, PLAN=plan))
+        return first.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
 
 
 def quantize_once_plan(m: int, n: int) -> DotScaledPlan:
@@ -62,3 +67,12 @@ def quantize_once_plan(m: int, n: int) -> DotScaledPlan:
     # With two waves to a SIMD, the compiler leaves the sums in place instead of copying them to and from AGPRs.
     plans = [DotScaledPlan(block_m=m, block_n=n, block_k=k, waves_per_eu=2, quantize_once=True) for m, n, k in shapes]
     return next((plan for plan in plans if plan.tiles(m, n) >= 192 and plan.block_m < 2 * m), plans[-1])
+
+
+def gfx950_plain_plan(problem: Problem) -> DotScaledPlan:
+    m, n, k = problem.shape
+    plan, processors = DotScaledPlan(block_m=16, block_n=128, block_k=256, waves_per_eu=2), problem.gpu.processors
+    if m > 64 and plan.tiles(m, n) > 2 * processors:
+        return quantize_once_plan(m, n)
+    # Only a long K repays the second launch.
+    return replace(plan, split_k=max(1, min(processors // plan.tiles(m, n), k // 512, 16)) if k > 4096 else 1)

@@ -1,4 +1,4 @@
-"""How the fused Gluon kernels end: the parts of K are summed, and the tile is stored in whole rows."""
+"""How the fused Gluon kernel ends: the parts of K are summed, and the tile is stored in whole rows."""
 
 from typing import Any
 
@@ -7,9 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.tiles import load_bias
-from mxfp4_mm.backends.gfx950.flags import sum_splits
 from mxfp4_mm.backends.gfx950.lanes import in_tile, tile_indices
-from mxfp4_mm.runtime.compat import dispatch_id
 
 
 @gluon.constexpr_function
@@ -39,32 +37,27 @@ def begin_tile(acc: tl.tensor, bias: tl.tensor, n0: tl.tensor, N: tl.constexpr) 
 @gluon.jit
 def finish_tile(
     out: tl.tensor,
-    partials: tl.tensor,
     acc: tl.tensor,
     begun: tl.tuple,
     m0: tl.tensor,
     n0: tl.tensor,
     m: tl.tensor,
     N: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SPLITS: tl.constexpr,
     PARTIAL: tl.constexpr,
-    CACHE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
-    """If PARTIAL, `out` is [splits, M, N], for a second launch to sum. If there are `partials`, this launch does."""
+    """If PARTIAL, `out` is [splits, M, N], for a second launch to sum."""
     ROWS: tl.constexpr = row_layout(gl.num_warps(), acc.shape)
     begun[0].store(acc)
     total = gl.sum(begun[0].load(summing_layout(gl.num_warps(), acc.shape)), 0)
     total = gl.convert_layout(total, ROWS, assert_trivial=True)
     rows, n = tile_indices(acc.shape[1], acc.shape[2], ROWS)
     rows, n = m0 + rows, n0 // 32 * 32 + n
-    wanted = m0 + gl.arange(0, acc.shape[1], gl.SliceLayout(1, ROWS)) < m
-    if partials is not None:
-        total, wanted = sum_splits(total, wanted, partials, dispatch_id(), SPLITS)
+    wanted = rows < m
     if len(begun) > 1:
         total += begun[1]
     if PARTIAL:
         rows += gl.program_id(1) * m
     # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
-    inside = wanted[:, None] & in_tile(n, n0, N, BLOCK_N, acc.shape[2])
-    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, rows * N + n, inside, CACHE)
+    inside = wanted & in_tile(n, n0, N, PLAN.block_n, acc.shape[2])
+    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, rows * N + n, inside, PLAN.out_cache)

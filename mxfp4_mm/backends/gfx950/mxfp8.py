@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mxfp4_mm.backends.common.modes import mxfp8_exponents
+from mxfp4_mm.backends.common.groups import mxfp8_exponents
 from mxfp4_mm.backends.gfx950.convert import convert_constraints, split_fours
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch, ceil_div

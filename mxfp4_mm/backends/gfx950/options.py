@@ -1,7 +1,6 @@
 """The options of every gfx950 plan."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from mxfp4_mm.backends.common.tiles import TiledPlan
 
@@ -29,7 +28,3 @@ class Gfx950Plan(TiledPlan):
         self.require("mfma", (16, 32) if min(self.block_m, self.block_n) >= 32 else (16,))
         self.require("b_cache", ("", ".cg"))
         require_gfx950_options(self)
-
-    def options(self) -> dict[str, Any]:
-        caches = {"B_CACHE": self.b_cache, "OUT_CACHE": self.out_cache}
-        return super().options() | {"CONVERT": self.convert, "XCDS": self.xcds, **caches}

@@ -1,7 +1,5 @@
 """gfx950, up to a few hundred rows: a workgroup quantizes its rows of A into LDS, and its waves split N and K."""
 
-import functools
-from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -14,7 +12,6 @@ from mxfp4_mm.backends.common.tiles import tile_origin
 from mxfp4_mm.backends.gfx950.convert import quantize_tile
 from mxfp4_mm.backends.gfx950.epilogue import begin_tile, finish_tile
 from mxfp4_mm.backends.gfx950.fence import asm_fence
-from mxfp4_mm.backends.gfx950.fused_plan import FusedPlan, padded_width
 from mxfp4_mm.backends.gfx950.lanes import (
     Slice,
     b_code_slice,
@@ -26,8 +23,6 @@ from mxfp4_mm.backends.gfx950.lanes import (
     tile_indices,
 )
 from mxfp4_mm.runtime.compat import batched_mfma_scaled
-from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Schedule, ceil_div
 
 
 @gluon.constexpr_function
@@ -92,47 +87,40 @@ def shared_rows_gemm(
     b: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    partials: tl.tensor,
     m: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SLICE_K: tl.constexpr,
     STEPS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    GROUP_M: tl.constexpr,
-    WAVES: tl.constexpr,
-    MFMA_SIZE: tl.constexpr,
-    CONVERT: tl.constexpr,
-    XCDS: tl.constexpr,
-    B_CACHE: tl.constexpr,
-    OUT_CACHE: tl.constexpr,
-    GROUP_LANES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    PARTS: tl.constexpr,
-    INTERLEAVE: tl.constexpr,
     PARTIAL: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
+    BLOCK_M: tl.constexpr = PLAN.block_m
+    BLOCK_N: tl.constexpr = PLAN.block_n
+    BLOCK_K: tl.constexpr = PLAN.block_k
+    WIDTH: tl.constexpr = PLAN.width
+    SLICE_K: tl.constexpr = PLAN.slice_k
+    WAVES: tl.constexpr = PLAN.warps
+    PARTS: tl.constexpr = PLAN.k_warps
+    CONVERT: tl.constexpr = PLAN.convert
+    B_CACHE: tl.constexpr = PLAN.b_cache
     SLICES: tl.constexpr = BLOCK_K // SLICE_K
     # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
-    EARLY: tl.constexpr = 1 if INTERLEAVE else SLICES
+    EARLY: tl.constexpr = 1 if PLAN.interleave else SLICES
     GROUPS: tl.constexpr = SLICE_K // 32
-    MFMA: tl.constexpr = mfma_layout(MFMA_SIZE, PARTS, WAVES // PARTS, WIDTH)
+    MFMA: tl.constexpr = mfma_layout(PLAN.mfma, PARTS, WAVES // PARTS, WIDTH)
     B_SHAPE: tl.constexpr = (PARTS, SLICE_K // PARTS // 2, WIDTH)
     A_CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
     A_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(A_CODES, [PARTS, BLOCK_M, B_SHAPE[1]]), 0)
     B_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, MFMA, 16), B_SHAPE), 1)
     RAGGED: tl.constexpr = K % BLOCK_K != 0 or STEPS > 1
 
-    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
-    k0 = gl.program_id(1) * (STEPS * BLOCK_K) if SPLITS > 1 else 0
+    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, PLAN.group_m, PLAN.xcds)
+    k0 = gl.program_id(1) * (STEPS * BLOCK_K) if PARTIAL else 0
     end = gl.minimum(k0 + STEPS * BLOCK_K, K) if STEPS > 1 else K
-    rows, k = tile_indices(BLOCK_M, SLICE_K, quantizing_layout(WAVES, SLICE_K, GROUP_LANES, TRANSPOSED))
+    rows, k = tile_indices(BLOCK_M, SLICE_K, quantizing_layout(WAVES, SLICE_K, PLAN.group_lanes, TRANSPOSED))
     a_first = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, column_stride)
     # Loads return in order. With A's first, it is quantized while B is still on its way.
     floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
@@ -175,54 +163,4 @@ def shared_rows_gemm(
             acc = batched_mfma_scaled(shared[i][0], shared[i][1], "E2M1", b_codes[i], shared[i][2], acc)
             if i < EARLY:
                 early += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE) if STEPS > 1 else b_codes[i],)
-    finish_tile(out, partials, acc, begun, m0, n0, m, N, BLOCK_N, SPLITS, PARTIAL, OUT_CACHE)
-
-
-@dataclass(frozen=True)
-class SharedRowsPlan(FusedPlan):
-    kernel = "shared_rows"
-    group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
-    k_warps: int = 1  # Waves along K. The rest split N.
-    interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("group_lanes", (1, 2, 4))
-        self.require("interleave", (False, True))
-        # Whole MFMAs for every wave.
-        fitting = [
-            parts for parts in (1, 2, 4, 8) if parts <= self.warps <= parts * padded_width(self.block_n) // self.mfma
-        ]
-        self.require("k_warps", fitting)
-        self.require("block_k", range(self.slice_k(), 8193, self.slice_k()))
-
-    def slice_k(self) -> int:
-        return max(512, 128 * self.k_warps)
-
-    def prepare(self, problem: Problem) -> Schedule:
-        row_stride, column_stride = problem.a_strides
-        options = {"GROUP_LANES": self.group_lanes, "PARTS": self.k_warps, "INTERLEAVE": self.interleave}
-        return self.fused_schedule(shared_rows_gemm, problem, options | {"TRANSPOSED": row_stride < column_stride})
-
-
-@functools.cache
-def shared_rows_plan(block_m: int, block_n: int, k: int, split_k: int = 1) -> SharedRowsPlan:
-    """The plan for a tile: 32 columns a wave, and the fewest and fullest steps that fit in a lane's registers."""
-    width, slices = padded_width(block_n), ceil_div(k, 512 * split_k)
-    warps = 8 if block_m * width * slices > 1024 else 4
-    k_warps = min(4, max(1, 32 * warps // width))
-    sums = block_m * width * k_warps // (64 * warps)
-    each = (4 * block_m + width) // warps + block_m // k_warps  # A slice's floats, B's codes, and A's from LDS.
-    most = max(1, min(8, (180 - sums) // each))  # Of 256. Quantizing and addresses take the rest.
-    step = ceil_div(slices, ceil_div(slices, most))
-    return SharedRowsPlan(
-        block_m=block_m,
-        block_n=block_n,
-        block_k=512 * step,
-        warps=warps,
-        split_k=split_k,
-        convert="bf16",
-        group_lanes=2,
-        k_warps=k_warps,
-        interleave=2 < step == slices,
-    )
+    finish_tile(out, acc, begun, m0, n0, m, N, PARTIAL, PLAN)

@@ -6,14 +6,28 @@ import math
 
 import numpy as np
 
-from mxfp4_mm.backends.common.backend import Backend
+from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.hopper.activations import hopper_quantize
 from mxfp4_mm.backends.hopper.costs import Rows, estimate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan, hopper_lanes_gemm
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
 from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
+from mxfp4_mm.leaderboard.configs import Entry, Shape
+from mxfp4_mm.runtime.backend import Backend
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Plan, ceil_div
+
+# The fastest of the plans raced on an H100.
+# fmt: off
+PINS: dict[Shape, Entry] = {
+    (4, 2880, 512):    {"kernel": "hopper_lanes", "block_m": 8, "block_n": 32, "warps": 8, "share": 2},
+    (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 3, "split_k": 2},
+    (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
+    (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
+    (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "stages": 6},
+    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 3},
+}
+# fmt: on
 
 FEW_ROWS_PLANS = [
     HopperWgmmaPlan(block_m=rows, block_n=columns, interleave=interleave, split_k=parts, fused=True)
@@ -180,4 +194,6 @@ def hopper_candidates(problem: Problem) -> list[Plan]:
 for kernel in (hopper_quantize, hopper_wgmma_gemm, hopper_lanes_gemm):
     hash(kernel)
 
-HOPPER_BACKEND = Backend((HopperLanesPlan, HopperWgmmaPlan), hopper_heuristic, hopper_candidates)
+HOPPER_BACKEND = Backend(
+    (HopperLanesPlan, HopperWgmmaPlan), hopper_heuristic, hopper_candidates, experts_schedule, PINS
+)

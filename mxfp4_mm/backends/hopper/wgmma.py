@@ -92,7 +92,7 @@ class HopperWgmmaPlan(Plan):
         return 256 if most >= 256 else 128 if most >= 128 or bits != 16 else 64
 
     def prepare(self, problem: Problem) -> Schedule:
-        m, n, k, gpu, dtype, _, _, bits, experts, top_k, gate, aligned = problem
+        m, n, k, gpu, dtype, _, _, bits, experts, top_k, gate, aligned, _ = problem
         if (common := self.arguments(n, k, bits)) is None:
             raise ValueError(f"'{self}' does not fit in an SM with K = {k} and {bits}-bit activations")
         row_stride, column_stride = problem.a_strides

@@ -6,7 +6,7 @@ Triton's own emulation of tl.dot_scaled will not do: it reads scale byte 0 as ze
 import triton
 import triton.language as tl
 
-from mxfp4_mm.backends.common.groups import scale_exponents, split_pairs
+from mxfp4_mm.backends.common.groups import bfloat16_parts, mxfp8_exponents, scale_exponents, split_pairs
 
 
 @triton.jit
@@ -47,7 +47,30 @@ def decoded_dot(x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.te
 
 
 @triton.jit
-def software_dot(
-    x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr
-) -> tl.tensor:
+def software_dot(x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return decoded_dot(round_tile(x), codes, exponents, acc)
+
+
+@triton.jit
+def software_dot_8(
+    x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    """Rounds x to its MXFP8 values, which bfloat16 holds."""
+    groups = x.reshape(x.numel // 32, 32)
+    scales = mxfp8_exponents(groups)[:, None]
+    scaled = groups.to(tl.float32) * ((254 - scales) << 23).to(tl.float32, bitcast=True)
+    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, (127 - 6) << 23)  # E4M3's least is 2^-6.
+    # A sum with 1.5 x 2^20 binades has E4M3's spacing, so float32 does the rounding.
+    shift = (binade + ((20 << 23) + 0x400000)).to(tl.float32, bitcast=True)
+    rounded = (((scaled + shift) - shift) * scale_values(scales)).to(tl.bfloat16)
+    return decoded_dot(rounded.reshape(x.shape), codes, exponents, acc)
+
+
+@triton.jit
+def software_dot_16(
+    x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    if x.dtype == tl.float16:
+        x, low = bfloat16_parts(x)
+        acc = decoded_dot(low, codes, exponents, acc)
+    return decoded_dot(x, codes, exponents, acc)

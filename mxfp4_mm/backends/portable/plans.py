@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from mxfp4_mm.backends.common.backend import Backend
-from mxfp4_mm.backends.common.plain_gemm import PlainPlan
-from mxfp4_mm.backends.portable.dot import software_dot
+from mxfp4_mm.backends.common.experts_gemm import grouped_schedule, rows_per_weight
+from mxfp4_mm.backends.common.experts_schedule import experts_schedule
+from mxfp4_mm.backends.common.plain_gemm import PlainPlan, plain_gemm
+from mxfp4_mm.backends.portable.dot import software_dot, software_dot_8, software_dot_16
+from mxfp4_mm.runtime.backend import Backend
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Plan, ceil_div
+from mxfp4_mm.runtime.schedule import Plan, Schedule, as_constexpr, ceil_div
 
 
 @dataclass(frozen=True)
@@ -14,11 +16,22 @@ class PortablePlan(PlainPlan):
     """The plain GEMM with a software convert."""
 
     kernel = "portable"
-    multiply = software_dot
+    xcds, b_cache, out_cache = 1, "", ""
+
+    def prepare(self, problem: Problem) -> Schedule:
+        inputs, multiply = ("a", "b", "scales", "scales"), software_dot
+        if problem.activation_bits != 4:
+            multiply = software_dot_8 if problem.activation_bits == 8 else software_dot_16
+        plan = as_constexpr(self, a_bits=16, multiply=multiply, fence=None)
+        if problem.experts:
+            return grouped_schedule(self, problem, inputs, PLAN=plan)
+        return self.schedule(plain_gemm, problem, inputs, PLAN=plan)
 
 
 def portable_heuristic(problem: Problem) -> PortablePlan:
     m, n, k = problem.shape
+    if problem.experts:
+        return replace(portable_heuristic(problem._replace(m=rows_per_weight(problem), experts=0)), split_k=1)
     if m > 32:
         return PortablePlan(block_m=64, block_n=128, block_k=256, warps=8)
     block_m = 16 if m <= 16 else 32
@@ -37,4 +50,4 @@ def portable_candidates(problem: Problem) -> list[Plan]:
     ]
 
 
-PORTABLE_BACKEND = Backend((PortablePlan,), portable_heuristic, portable_candidates)
+PORTABLE_BACKEND = Backend((PortablePlan,), portable_heuristic, portable_candidates, experts_schedule)

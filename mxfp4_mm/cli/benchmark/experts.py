@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 import mxfp4_mm
-from mxfp4_mm.backends.common.experts import ExpertOperands, Gate
 from mxfp4_mm.cli.benchmark import humming
 from mxfp4_mm.cli.benchmark.race import Call, Contender, check_norm
 from mxfp4_mm.cli.benchmark.report import EXPERTS, FLOOR
 from mxfp4_mm.cli.benchmark.yardsticks import read_floor
-from mxfp4_mm.nn.gemm import experts_gemm
+from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.runtime.problem import ExpertOperands
 
 TOKEN_COUNTS = (1, 4, 32, 128, 1024, 8192)
 # The n-th expert is chosen in proportion to n ** -exponent.
@@ -179,8 +179,8 @@ class ExpertsCase:
         for n, k in ((2 * intermediate, hidden), (hidden, intermediate)):
             tensors += [stand_in(torch.uint8, experts, n, width) for width in (k // 2, -(-k // 256) * 8)]
             tensors.append(stand_in(x.dtype, experts, n) if has_bias else None)
-        constants = Gate(gate.limit or math.inf, gate.alpha, gate.offset)
-        experts_gemm(ExpertOperands(*tensors), intermediate, constants, self.activation_bits, dry_run=True)
+        constants = (gate.limit or math.inf, gate.alpha, gate.offset)
+        gemm.experts(ExpertOperands(*tensors), intermediate, constants, self.activation_bits, dry_run=True)
 
     def humming(self) -> list[Call]:
         layers = self.layer.once(Layer.for_humming, self.activation_bits)

@@ -11,7 +11,7 @@ from triton.runtime import driver
 
 import reference
 from mxfp4_mm.backends.gfx950 import aiter as fallback
-from mxfp4_mm.backends.gfx950.library import GFX950_LIBRARY
+from mxfp4_mm.backends.gfx950.plans import GFX950_BACKEND
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.formats.layouts import unshuffle_codes
 from mxfp4_mm.nn.gemm import gemm
@@ -21,11 +21,11 @@ LARGE = (300, 512, 512)
 
 
 def found_gpu():
-    return MI355X._replace(has_aiter=GFX950_LIBRARY.finds_aiter())
+    return MI355X._replace(has_aiter=GFX950_BACKEND.finds_aiter())
 
 
 def candidate_plans(*shape):
-    return GFX950_LIBRARY.contenders(Problem(*shape, found_gpu()))
+    return GFX950_BACKEND.contenders(Problem(*shape, found_gpu()))
 
 
 def forget():

@@ -8,11 +8,10 @@ from cases import MI355X, random_matrix
 from float64 import Layer, assert_rounded_from, assert_rows_close, random_weight, rounded
 
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.backends.common.experts import Gate
-from mxfp4_mm.backends.gfx950.any_bits import AnyBitsDotPlan
 from mxfp4_mm.backends.gfx950.any_bits_plans import any_bits_plan, tiles_for
+from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan
 from mxfp4_mm.emulator import emulate
-from mxfp4_mm.nn.gemm import experts_gemm, gemm
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Operands, Problem
 
 choose = backend_for("gfx950").choose
@@ -56,11 +55,11 @@ def test_every_tile_of_a_dense_call(tile, bits, dtype):
 @every_tile((4, 8, 16))
 def test_every_tile_of_a_grouped_call(force_plan, tile, bits, dtype):
     force_plan(lambda _, problem: any_bits_plan(problem, tile))
-    layer, tokens = Layer(2, 1568, 160, Gate(7, 1.702, 1), dtype), tile.block_m // 2 + 3
+    layer, tokens = Layer(2, 1568, 160, (7, 1.702, 1), dtype), tile.block_m // 2 + 3
     x = random_matrix(tokens, 1568, 0, dtype=dtype)
     call = x, torch.tensor([1, 0, 1]).repeat(tokens, 1), torch.full((tokens, 3), 0.3)
     with emulate() as launches:
-        output = experts_gemm(layer.operands(*call, "cpu"), layer.intermediate, layer.gate, bits)
+        output = gemm.experts(layer.operands(*call, "cpu"), layer.intermediate, layer.gate, bits)
     assert_rows_close(output, layer.expected(*call, bits), 0.004 if bits == 16 else 0.03)
     assert_on_the_hardware(launches, bits)
 
@@ -81,12 +80,12 @@ def test_a_layer_of_experts_has_few_plans_and_one_sort(bits, hidden, intermediat
 def test_the_tuner_is_offered_no_4_bit_kernel(bits):
     for m in (1, 64, 4096):
         plans = backend_for("gfx950").contenders(Problem(m, 4096, 8192, MI355X, activation_bits=bits))
-        assert len(plans) > 3 and all(type(plan) is AnyBitsDotPlan for plan in plans)
+        assert len(plans) > 3 and all(type(plan) is DotScaledPlan for plan in plans)
 
 
 def test_options_that_cannot_serve_a_problem_are_named():
     problem = Problem(8, 64, 1024, MI355X, activation_bits=16, experts=4)
-    with pytest.raises(ValueError, match="'quantize_once' must be False with 16-bit"):
+    with pytest.raises(ValueError, match="'quantize_once'"):
         replace(choose(problem), quantize_once=True).prepare(problem)
     with pytest.raises(ValueError, match="'split_k'"):
         replace(choose(problem), split_k=2).prepare(problem)

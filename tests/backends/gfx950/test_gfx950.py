@@ -13,8 +13,7 @@ import reference
 from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
-from mxfp4_mm.backends.gfx950.shared_rows import SharedRowsPlan
-from mxfp4_mm.backends.gfx950.wave_split import WaveSplitPlan
+from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan
 from mxfp4_mm.backends.portable.plans import PortablePlan
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
@@ -27,11 +26,6 @@ def tiled(kind, block_m, block_n, block_k, **options):
 
 # The first of each is the one that the tests of special values use.
 TILES = {
-    "wave_split": [
-        tiled(WaveSplitPlan, 16, 32, 512),
-        tiled(WaveSplitPlan, 16, 16, 768, warps=1),
-        tiled(WaveSplitPlan, 32, 48, 512, warps=2, mfma=32),
-    ],
     "shared_rows": [
         tiled(SharedRowsPlan, 16, 112, 1024, warps=8, group_lanes=2, interleave=True),
         tiled(SharedRowsPlan, 16, 16, 512, k_warps=4, group_lanes=4),
@@ -49,7 +43,7 @@ TILES = {
 }
 FIRSTS = [tiles[0] for tiles in TILES.values()]
 each_quantizer = pytest.mark.parametrize(
-    "plan", FIRSTS + [replace(plan, convert="bf16") for plan in FIRSTS[:3]], ids=lambda plan: str(plan)
+    "plan", FIRSTS + [replace(plan, convert="bf16") for plan in FIRSTS[:2]], ids=lambda plan: str(plan)
 )
 
 # The emulator counts the gaps in a view as out of bounds.
@@ -76,8 +70,6 @@ def draw_options(random, plan):
     options = {"split_k": random.choice([1, 1, 2, 5]), "group_m": random.choice([1, 3])}
     if type(plan) is not PortablePlan:
         options |= {"convert": random.choice(["f32", "bf16"]), "xcds": random.choice([1, 8])}
-    if hasattr(plan, "reduce"):
-        options["reduce"] = random.choice(["launch", "flags"])
     return replace(plan, **options)
 
 
@@ -164,7 +156,9 @@ def test_a_store_behind_a_branch_leaves_the_product_whole(monkeypatch):
 
 
 def test_no_convert_writes_a_register_that_an_mfma_has_in_flight():
-    plan = tiled(WaveSplitPlan, 16, 32, 8192, warps=16)  # So short of registers that each is used again at once.
+    plan = tiled(
+        SharedRowsPlan, 16, 64, 3584, warps=16, k_warps=4
+    )  # So short of registers that each is reused at once.
     assert_right(*multiply(plan, random_matrix(16, 7168, 0), random_matrix(16, 7168, 1)))
 
 
@@ -180,17 +174,15 @@ def test_a_new_m_needs_no_new_kernel(plan, monkeypatch):
 @pytest.mark.parametrize(
     ("plan", "change"),
     [
-        (TILES["wave_split"][0], {"block_k": 256}),
-        (TILES["wave_split"][0], {"block_m": 8}),
-        (TILES["wave_split"][0], {"mfma": 32}),
-        (TILES["wave_split"][0], {"convert": "fp8"}),
-        (TILES["wave_split"][0], {"split_k": 0}),
-        (TILES["wave_split"][0], {"block_n": 32.0}),
+        (TILES["shared_rows"][0], {"block_k": 256}),
+        (TILES["shared_rows"][0], {"block_m": 8}),
+        (TILES["shared_rows"][0], {"mfma": 32}),
+        (TILES["shared_rows"][0], {"convert": "fp8"}),
+        (TILES["shared_rows"][0], {"split_k": 0}),
+        (TILES["shared_rows"][0], {"block_n": 32.0}),
         (TILES["shared_rows"][0], {"block_n": 72}),
         (TILES["shared_rows"][0], {"k_warps": 3}),
         (TILES["shared_rows"][0], {"block_k": 768}),
-        (TILES["shared_rows"][0], {"reduce": "atomics"}),
-        (replace(TILES["shared_rows"][1], reduce="flags"), {"split_k": 9}),
         (TILES["pipelined"][0], {"warps": 8}),
         (TILES["pipelined"][0], {"block_k": 512}),
         (TILES["pipelined"][1], {"stages": 5}),

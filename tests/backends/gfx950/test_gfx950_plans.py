@@ -3,20 +3,20 @@
 import functools
 import re
 import statistics
-from dataclasses import replace
 
 import pytest
+import triton
 from cases import MI355X, assert_right, random_input, run_plan
 
 import reference
-from mxfp4_mm.backends.gfx950.candidates import FEWEST_INSTRUCTIONS
-from mxfp4_mm.backends.gfx950.library import GFX950_LIBRARY
+from mxfp4_mm.backends.gfx950.plans import GFX950_BACKEND
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.emulator.timing.report import costs_of, estimate_call
-from mxfp4_mm.leaderboard.configs import GFX950_GLUON, GFX950_PLAIN, RANKED_SHAPES
+from mxfp4_mm.leaderboard.configs import GFX950_GLUON, GFX950_PLAIN, RANKED_SHAPES, TEST_SHAPES
 from mxfp4_mm.runtime.problem import Problem
+from submission import custom_kernel
 
-plan_from_entry = GFX950_LIBRARY.plan_from_entry
+plan_from_entry = GFX950_BACKEND.plan_from_entry
 ranked = pytest.mark.parametrize("shape", RANKED_SHAPES, ids=str)
 S2, S5, S6, LARGE = (16, 2112, 7168), (64, 7168, 2048), (256, 3072, 1536), (4096, 4096, 2048)
 
@@ -25,11 +25,11 @@ HIP_ENTRY = dict(zip(RANKED_SHAPES, [347, 545, 347, 347, 600, 603], strict=True)
 
 
 def candidate_plans(*shape):
-    return GFX950_LIBRARY.contenders(Problem(*shape, MI355X))
+    return GFX950_BACKEND.contenders(Problem(*shape, MI355X))
 
 
 def chosen_plan(*shape):
-    return GFX950_LIBRARY.choose(Problem(*shape, MI355X))
+    return GFX950_BACKEND.choose(Problem(*shape, MI355X))
 
 
 @functools.lru_cache(maxsize=1)
@@ -46,23 +46,44 @@ def checked_launches(shape, plan):
     return launches
 
 
+def converts_in(launches):
+    return set(
+        re.findall(r"^\s*(v_cvt_scalef32_pk_fp4_\w+)", "\n".join(launch.asm for launch in launches), re.MULTILINE)
+    )
+
+
 def assert_native(launches):
     asm = "\n".join(launch.asm for launch in launches)
     multiplies = re.findall(r"^\s*v_mfma.*", asm, re.MULTILINE)
     assert multiplies and all("v_mfma_scale_f32" in line and "cbsz:4 blgp:4" in line for line in multiplies)
-    assert "v_cvt_scalef32_pk_fp4_" in asm
+    assert converts_in(launches)
     assert not any(launch.spills for launch in launches)
 
 
-def pinned_launches(shape, table=GFX950_GLUON):
-    return checked_launches(shape, plan_from_entry(table[shape]))
+def plain_launches(shape):
+    return checked_launches(shape, plan_from_entry(GFX950_PLAIN[shape]))
+
+
+@functools.cache
+def upload_launches(shape):
+    data = reference.generate_input(*shape, (TEST_SHAPES | RANKED_SHAPES)[shape], "cpu")
+    with emulate() as launches:
+        assert_right(custom_kernel(data), reference.ref_kernel(data))
+    return launches
+
+
+@pytest.mark.parametrize("shape", TEST_SHAPES | RANKED_SHAPES, ids=str)
+def test_an_official_shape_converts_from_f32_and_reduces_a_long_k(shape):
+    launches = upload_launches(shape)
+    assert [launch.name for launch in launches] == ["shared_rows_gemm", *["reduce_partials"] * (shape[2] > 4096)]
+    assert converts_in(launches) == {"v_cvt_scalef32_pk_fp4_f32"}
+    assert_native(launches)
+    assert not any(launch.lds_conflicts for launch in launches)
 
 
 @ranked
-def test_a_ranked_shape_takes_one_lean_launch(shape):
-    (launch,) = pinned_launches(shape)
-    assert_native([launch])
-    assert launch.lds_conflicts == 0
+def test_a_ranked_shapes_gemm_is_lean(shape):
+    launch = upload_launches(shape)[0]
     assert launch.l1_accesses <= 1.15 * launch.l1_accesses_needed
     assert launch.instructions_per_wave <= HIP_ENTRY[shape]
     assert launch.workgroups == 256 or shape not in (S5, S6)
@@ -70,15 +91,20 @@ def test_a_ranked_shape_takes_one_lean_launch(shape):
 
 @ranked
 def test_the_plain_plans_use_the_fp4_hardware_and_do_not_spill(shape):
-    assert_native(pinned_launches(shape, GFX950_PLAIN))
+    assert_native(plain_launches(shape))
+
+
+def ranked_estimate(launches):
+    return statistics.geometric_mean(estimate_call(launches(shape)) for shape in RANKED_SHAPES)
 
 
 def test_the_estimate_puts_the_pinned_plans_ahead_of_the_plain_ones():
-    gluon, plain = (
-        statistics.geometric_mean(estimate_call(pinned_launches(shape, table)) for shape in RANKED_SHAPES)
-        for table in (GFX950_GLUON, GFX950_PLAIN)
-    )
-    assert gluon <= 0.93 * plain
+    assert ranked_estimate(upload_launches) <= 0.93 * ranked_estimate(plain_launches)
+
+
+@pytest.mark.skipif(triton.__version__ != "3.6.0", reason="the leaderboard's runner has Triton 3.6.0")
+def test_the_ranked_estimate():
+    assert ranked_estimate(upload_launches) <= 7.75
 
 
 def launches_of(shape, plan, view=lambda a: a):
@@ -124,28 +150,20 @@ def test_one_more_row_is_no_cliff(m):
 
 @pytest.mark.parametrize("shape", [(1, 4096, 14336), (16, 28672, 8192), (64, 2880, 2880), (4096, 4096, 4096)], ids=str)
 def test_the_plain_setting_covers_unpinned_shapes(shape, monkeypatch):
-    for module in ("plans", "dense"):
-        monkeypatch.setattr(f"mxfp4_mm.backends.gfx950.{module}.GFX950_USE_PLAIN", True)
+    monkeypatch.setattr("mxfp4_mm.backends.gfx950.plans.GFX950_USE_PLAIN", True)
     assert chosen_plan(*shape).kernel == "dot_scaled"
 
 
-def test_the_tuner_tries_what_public_entries_disagree_on():
-    plans = candidate_plans(64, 7168, 2048)
-    tried = {item for plan in plans for item in plan.entry().items()}
-    assert tried >= {("group_lanes", 4), ("xcds", 8), ("group_m", 4), ("mfma", 32), ("quantize_once", True)}
-    assert tried >= {("b_cache", ".cg"), ("out_cache", ""), ("kernel", "pipelined"), ("kernel", "shared_rows")}
-
-
 @ranked
-def test_the_tuner_has_the_pinned_and_the_shortest_plans_and_spells_each_candidate_as_an_entry(shape):
+def test_the_tuner_has_both_tables_plans_and_spells_each_candidate_as_an_entry(shape):
     plans = candidate_plans(*shape)
     assert {plan_from_entry(table[shape]) for table in (GFX950_GLUON, GFX950_PLAIN)} <= set(plans)
-    assert FEWEST_INSTRUCTIONS[shape] in plans
     assert [plan_from_entry(plan.entry()) for plan in plans] == plans and len(plans) <= 40
 
 
-def test_the_tuner_races_the_flags_against_a_second_launch():
-    assert replace(chosen_plan(*S2), reduce="launch") in candidate_plans(*S2)
+def test_a_candidate_of_the_tuner_runs_the_bf16_convert():
+    plan = next(plan for plan in candidate_plans(4, 2880, 512) if plan.convert == "bf16")
+    assert converts_in(launches_of((4, 64, 512), plan)) == {"v_cvt_scalef32_pk_fp4_bf16"}
 
 
 @pytest.mark.slow

@@ -7,13 +7,12 @@ from float64 import Layer, assert_rows_close
 
 import mxfp4_mm
 import reference
-from mxfp4_mm.backends.common.experts import Gate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
 from mxfp4_mm.cli.machine import require_gpu
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES
-from mxfp4_mm.nn.gemm import experts_gemm, gemm
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Operands
 
 pytestmark = pytest.mark.gpu
@@ -204,12 +203,12 @@ def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
 )
 def test_ragged_experts_of_every_height(force_plan, plan, bits):
     """Expert i gets 13i rows. Token 3 takes the route for wide spans, if it is quantized to 4 bits."""
-    layer = Layer(17, 1312, 544, Gate(1.5, 1.702, 1.0))
+    layer = Layer(17, 1312, 544, (1.5, 1.702, 1.0))
     ids = torch.arange(17).repeat_interleave(13 * torch.arange(17)).view(2, -1).T.contiguous()
     x, weights = random_matrix(len(ids), 1312, 0), torch.ones(ids.shape)
     x[3, 32:64] *= 2.0**-40
     force_plan(lambda backend, problem: plan)
-    output = experts_gemm(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, bits)
+    output = gemm.experts(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, bits)
     assert_rows_close(
         output, layer.expected(x, ids, weights, 4 if bits == 4 else 16), {4: 0.04, 8: 0.1, 16: 0.004}[bits]
     )
@@ -217,22 +216,22 @@ def test_ragged_experts_of_every_height(force_plan, plan, bits):
 
 def test_ragged_experts_whose_claims_run_many_tiles_ahead(force_plan):
     """A tile is one stage, and each block takes more tiles than the ring of claims has places."""
-    layer, ids = Layer(5, 160, 96, Gate(1.5, 1.702, 1.0)), torch.arange(20000).view(-1, 2) % 5
+    layer, ids = Layer(5, 160, 96, (1.5, 1.702, 1.0)), torch.arange(20000).view(-1, 2) % 5
     x, weights = random_matrix(len(ids), 160, 0), torch.ones(ids.shape)
     force_plan(lambda backend, problem: HopperWgmmaPlan(block_m=8, stages=10))
-    output = experts_gemm(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, 16)
+    output = gemm.experts(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, 16)
     assert_rows_close(output, layer.expected(x, ids, weights, 16), 0.008)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("plan", [WGMMA_PLANS[5], WGMMA_PLANS[7]], ids=str)
 def test_one_tokens_ragged_experts_are_taken_from_its_ids(force_plan, plan, dtype):
-    layer, x = Layer(5, 1312, 544, Gate(1.5, 1.702, 1.0)), random_matrix(1, 1312, 0)
+    layer, x = Layer(5, 1312, 544, (1.5, 1.702, 1.0)), random_matrix(1, 1312, 0)
     force_plan(lambda backend, problem: plan)
 
     def run(*ids):
         ids, weights = torch.tensor([ids], dtype=dtype), torch.linspace(1, 2, len(ids))[None]
-        output = experts_gemm(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, 16)
+        output = gemm.experts(layer.operands(x, ids, weights, "cuda"), layer.intermediate, layer.gate, 16)
         return output, layer.expected(x, ids, weights, 16)
 
     for ids in ((3,), (4, 0, 2, 1), (2, -1, 2, 4), (-1, -1), (0, 1, 2, 3) * 4):

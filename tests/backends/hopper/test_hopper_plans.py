@@ -11,7 +11,6 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from mxfp4_mm.backends.common.experts import Gate
 from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.common.experts_sort import most_tiles
 from mxfp4_mm.backends.hopper.costs import estimate
@@ -19,6 +18,7 @@ from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
 from mxfp4_mm.backends.hopper.plans import HOPPER_BACKEND
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES
+from mxfp4_mm.runtime.backend import Gemm
 from mxfp4_mm.runtime.problem import Problem
 
 HOPPER = GPUTarget("cuda", 90, 32)
@@ -121,9 +121,10 @@ def test_experts_have_a_plan_whose_padding_grows_with_the_pairs(bits, experts, n
 
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (2, 4)])
 def test_one_token_needs_no_sort(tokens, launches):
-    gate_up = Problem(4 * tokens, 5760, 2880, H100, activation_bits=16, experts=32, top_k=4, gate=Gate(7.0, 1.7, 1.0))
-    down = gate_up._replace(n=2880, top_k=1, gate=None)
-    steps = experts_schedule(gate_up, down, HOPPER_BACKEND.choose).steps
+    gate_up = Problem(4 * tokens, 5760, 2880, H100, activation_bits=16, experts=32, top_k=4, gate=(7.0, 1.7, 1.0))
+    down = gate_up._replace(n=2880, top_k=1, gate=None, follows_gemm=True)
+    gemms = {name: Gemm(each, HOPPER_BACKEND.choose(each)) for name, each in (("gate_up", gate_up), ("down", down))}
+    steps = experts_schedule(gemms, 4).steps
     assert [step.arguments["launch_pdl"] for step in steps] == [False] + [True] * (launches - 1)
 
 

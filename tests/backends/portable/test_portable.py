@@ -8,7 +8,6 @@ from cases import A100
 from triton.backends.compiler import GPUTarget
 
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.backends.common.experts import Gate
 from mxfp4_mm.backends.common.experts_sort import sort_schedule
 from mxfp4_mm.backends.common.experts_sum import sum_launch
 from mxfp4_mm.backends.portable.plans import portable_heuristic
@@ -43,7 +42,7 @@ def test_the_portable_kernel_compiles(compile_for, target, shared_bytes, m):
 )
 def test_a_mixture_of_experts_compiles(compile_for, target, shared_bytes, tokens, bits, dtype):
     gpu = A100._replace(arch=f"sm{target.arch}" if target.backend == "cuda" else target.arch)
-    problem = Problem(tokens * 4, 1440, 1440, gpu, dtype, None, True, bits, experts=8, top_k=4, gate=Gate(7, 1.7, 1))
+    problem = Problem(tokens * 4, 1440, 1440, gpu, dtype, None, True, bits, experts=8, top_k=4, gate=(7, 1.7, 1))
     routing = Scratch("ids", (), torch.int64), Scratch("weights", (), torch.float32), Scratch("results", (), dtype)
     plan = backend_for("portable").choose(problem)
     schedule = sort_schedule(problem, {plan.block_m: ""}).then(plan.prepare(problem))

@@ -1,77 +1,91 @@
-"""The path of a call: what a new M costs, calls beyond 2 GiB, and first calls from several threads."""
+"""The path of a call: a new M, plans that fail to compile, calls beyond 2 GiB, and first calls from several threads."""
 
-import cProfile
 import subprocess
 import sys
-from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 import torch
-from cases import A100, GFX950_KINDS, H100, MI355X, assert_right, random_input, run_plan
+import triton
+from cases import GFX950_KINDS, H100, MI355X, assert_right, random_input, random_matrix, run_plan
+from float64 import Layer, assert_rows_close
 
 import mxfp4_mm
 import reference
+import submission
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.backends.common.backend import planned_rows
-from mxfp4_mm.dispatch import Dispatcher, Site
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.runtime import program
 from mxfp4_mm.runtime.direct import DirectProgram
+from mxfp4_mm.runtime.dispatch import Dispatcher
 from mxfp4_mm.runtime.problem import Operands, Problem
 from mxfp4_mm.runtime.program import Program
 
 
-def calls_made(function):
-    """How often each function, in Python or C, is called."""
-    with cProfile.Profile() as profile:
-        function()
-    counts = Counter()
-    for entry in profile.getstats():
-        counts[getattr(entry.code, "co_qualname", entry.code)] += entry.callcount
-    return counts
-
-
-def test_a_new_m_chooses_once_a_step_and_never_asks_triton_for_its_kernel(hip):
-    hip.executes = False
+def test_a_new_m_is_right_with_the_kernels_that_are_loaded(hip, monkeypatch):
     direct = Dispatcher(backend_for, partial(DirectProgram, hip.raw_calls))
-    a, _, _, b, scales = random_input((320, 48, 320), "cpu")
-    first = calls_made(lambda: direct(Operands(a, b, scales), 48))
-    later = calls_made(lambda: [direct(Operands(a[:m], b, scales), 48) for m in range(300, 320)])
-    assert later["Backend.choose"] == 2  # for 304 and 312
-    for name in ("JITFunction.run", "CompiledKernel._init_handles"):
-        assert first[name] and not later[name], name
-    assert later["StandInHip.launch"] == 20 * first["StandInHip.launch"] > 0
-
-
-@pytest.mark.parametrize("gpu", [MI355X, A100, H100], ids=lambda gpu: gpu.arch)
-def test_a_new_m_takes_few_calls(monkeypatch, gpu):
-    """A call takes about 0.3 µs. This holds the plans' `prepare` to the budget too."""
-    monkeypatch.setattr("mxfp4_mm.runtime.variants.compile_variant", lambda *arguments: MagicMock())
-    direct = Dispatcher(backend_for, partial(DirectProgram, None))
-    site = Site(torch.device("cpu"), gpu, backend_for(gpu.arch), object(), False)
-    direct.site = lambda device, active: site
-    for n, k in ((4096, 4096), (2112, 7168)):
-        prepare = partial(direct.prepare_runner, strides=(k, 1), dtype=torch.bfloat16, device=site.device, n=n)
-        prepare = partial(prepare, aligned=(True, None), activation_bits=4, plan=None, active=None)
-        for m in (8, 16, 64, 256, 1024, 4096):
-            prepare((m - 2, k))
-            assert calls_made(partial(prepare, (m - 1, k))).total() <= 130, (m, n, k)
+    data = a, _, _, b, scales = random_input((320, 48, 320), "cpu")
+    hip.hold(*data)
+    expected = reference.ref_kernel(data)
+    assert_right(direct(Operands(a, b, scales), 48), expected)
+    hip.before_load = lambda: pytest.fail("a kernel was loaded")
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **facts: pytest.fail(facts["repr"]))
+    for m in (300, 305, 319):
+        assert_right(direct(Operands(a[:m], b, scales), 48), expected[:m])
 
 
 def test_plans_are_chosen_for_few_sizes_and_each_is_near():
-    planned = {m: planned_rows(Problem(m, 4096, 4096, H100)) for m in range(1, 8193)}
+    planned = {m: backend_for("sm90").planned_rows(Problem(m, 4096, 4096, H100)) for m in range(1, 8193)}
     assert len(set(planned.values())) < 200
     assert all(m <= rows <= max(m + 7, m * 33 / 32) and planned[rows] == rows for m, rows in planned.items())
 
 
-def test_a_plan_pinned_for_an_odd_m_is_chosen_for_that_m_alone(monkeypatch):
+def test_a_plan_pinned_for_an_odd_m_is_chosen_for_that_m_alone():
     plan = next(plan for plan, _ in GFX950_KINDS.values() if plan.kernel == "dot_scaled")
-    monkeypatch.setattr("mxfp4_mm.backends.common.backend.PINNED", {"gfx950": {(13, 64, 512): plan.entry()}})
-    chosen = [backend_for("gfx950").choose(Problem(m, 64, 512, MI355X)) for m in (12, 13, 14)]
-    assert [each == plan for each in chosen] == [False, True, False]
+    backend = backend_for("gfx950")._replace(pins={(13, 64, 512): plan.entry()})
+    assert [backend.choose(Problem(m, 64, 512, MI355X)) == plan for m in (12, 13, 14)] == [False, True, False]
+
+
+@pytest.fixture
+def break_gluon(monkeypatch, request):
+    """Makes every Gluon kernel fail to compile, and gives the list of those that did."""
+    failed, load = [], program.load_variant
+
+    def load_or_fail(launch, *arguments):
+        if launch.kernel.is_gluon():
+            failed.append(launch.kernel)
+            raise RuntimeError("PassManager::run failed")
+        return load(launch, *arguments)
+
+    monkeypatch.setattr(program, "load_variant", load_or_fail)
+    gemm.forget()
+    request.addfinalizer(gemm.forget)
+    return failed
+
+
+def test_a_dense_plan_that_fails_to_compile_gives_way_once(break_gluon):
+    with emulate(), pytest.warns(UserWarning, match="failed to compile, so 'dot_scaled.*PassManager") as caught:
+        for m in (5, 6, 9):
+            data = random_input((m, 48, 192), "cpu")
+            assert_right(run_plan(data[0], *data[3:], 48), reference.ref_kernel(data))
+    assert len(caught) == len(break_gluon) == 1
+
+
+def test_grouped_plans_that_fail_to_compile_give_way_too(break_gluon):
+    layer = Layer(5, 288, 96, (1.5, 1.702, 1.0))
+    call = random_matrix(130, 288, 0), torch.arange(390).view(130, 3) % 5, torch.full((130, 3), 0.3)
+    with emulate(), pytest.warns(UserWarning, match="failed to compile, so 'portable"):
+        output = gemm.experts(layer.operands(*call, "cpu"), layer.intermediate, layer.gate, 4)
+    assert_rows_close(output, layer.expected(*call, 4), 0.015)
+
+
+def test_a_plan_that_was_asked_for_does_not_give_way(break_gluon):
+    plan, shape = next(case for case in GFX950_KINDS.values() if case[0].kernel == "shared_rows")
+    a, _, _, b, scales = random_input(shape, "cpu")
+    with emulate(), pytest.raises(RuntimeError, match="PassManager"):
+        run_plan(a, b, scales, shape[1], plan=plan)
 
 
 @pytest.fixture
@@ -79,7 +93,7 @@ def limit(monkeypatch, request):
     """A function that lowers the 2 GiB, so that small calls pass it."""
     gemm.forget()
     request.addfinalizer(gemm.forget)
-    return lambda size: monkeypatch.setattr("mxfp4_mm.dispatch.MAX_BYTES", size)
+    return lambda size: monkeypatch.setattr("mxfp4_mm.runtime.limits.MAX_BYTES", size)
 
 
 @pytest.fixture
@@ -119,6 +133,21 @@ def test_a_call_beyond_the_limit_runs_in_parts_within_it(backend, limit, spans, 
     assert output.shape == (*a.shape[:-1], n) and output.is_contiguous()
     assert_right(output.view(m, n), reference.ref_kernel(data))
     assert max(spans) <= 9000
+
+
+@without_gpu
+@pytest.mark.parametrize("large", list(LARGE_CALLS)[:4])
+def test_the_upload_keeps_to_the_limit_too(backend, monkeypatch, large):
+    (m, n, k), view = LARGE_CALLS[large]
+    data, run = random_input((m, n, k), "cpu"), submission.run_schedule
+
+    def checked(schedule, problem, tensors):
+        assert 2 * problem.m * max(n, problem.a_strides[0]) <= 9000
+        return run(schedule, problem, tensors)
+
+    monkeypatch.setattr(submission, "MAX_BYTES", 9000)
+    monkeypatch.setattr(submission, "run_schedule", checked)
+    assert_right(submission.custom_kernel((view(data[0]), *data[1:])), reference.ref_kernel(data))
 
 
 def test_a_temporary_beyond_the_limit_splits_the_call_too(limit, spans):
@@ -185,5 +214,5 @@ with ThreadPoolExecutor(4) as threads:
 @pytest.mark.gpu
 def test_first_calls_from_several_threads_with_a_warm_disk_cache():
     for _ in range(4):  # The first process fills the cache.
-        result = subprocess.run([sys.executable, "-c", FIRST_CALLS], cwd=Path(__file__).parents[1], capture_output=True)
+        result = subprocess.run([sys.executable, "-c", FIRST_CALLS], cwd=Path(__file__).parents[2], capture_output=True)
         assert result.returncode == 0, result.stderr.decode()

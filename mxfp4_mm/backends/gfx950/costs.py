@@ -1,26 +1,57 @@
-"""The package's choice for 4-bit calls on gfx950: the upload's, or the pipelined kernel where that costs less."""
+"""Which tile of each gfx950 kernel suits a dense call, and at what cost. The costs follow the emulator's estimate."""
 
 import functools
 import math
 from dataclasses import replace
 from typing import Any
 
-from mxfp4_mm.backends.gfx950.aiter import aiter_can_run
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
-from mxfp4_mm.backends.gfx950.plans import DISPATCH_US, STORED_PER_US, fused_choice, gfx950_heuristic, reduce_us
-from mxfp4_mm.leaderboard.configs import GFX950_USE_PLAIN
+from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, shared_rows_plan
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Plan, ceil_div
+from mxfp4_mm.runtime.schedule import ceil_div
 
 Costs = tuple[tuple[PipelinedPlan, float], ...]
 
 LAUNCH_US = 2.2  # what a further launch adds, even if it has little to do
+CU_BYTES_PER_US = 46_000  # L1's bytes in flight over the latency of memory
+DISPATCH_US = 0.0037  # for each workgroup of the first round
+STORED_PER_US = 2.9e6  # elements of the result, by all CUs
+WEIGHT_BYTES = 17 / 32  # of a code and its share of a scale
+
+
+def reduce_us(m: int, n: int, split_k: int) -> float:
+    """The launch that sums the parts of K, with their writing and reading."""
+    return 1.9 + split_k * m * n / 5e5 + DISPATCH_US * m * n / 256 if split_k > 1 else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def best_fused_tile(m: int, n: int, k: int, processors: int) -> tuple[float, SharedRowsPlan]:
+    """The tile that fills the CUs with the fewest bytes through each, and its cost in microseconds."""
+    options = []
+    for block_m in (16, 32, 64)[: 1 + (m > 16) + (m > 32)]:
+        for split_k in (1, 2, 4, 8) if k > 2048 and block_m < 64 else (1,):
+            down = ceil_div(m, block_m) * split_k
+            rounds = ceil_div(down * ceil_div(n, 256), processors)
+            block_n = 16 * ceil_div(n, 16 * (rounds * processors // down))
+            loaded = (2 * min(m, block_m) + WEIGHT_BYTES * block_n) * ceil_div(k, 512 * split_k) * 512
+            if block_m > 16 and k > split_k * (2048 if block_m == 32 else 512):
+                loaded *= 1.3  # It takes a loop, where quantizing so many rows is not hidden behind the loads.
+            us = rounds * (0.7 + loaded / CU_BYTES_PER_US) + DISPATCH_US * min(down * n / block_n, processors)
+            options.append((us + reduce_us(m, n, split_k), block_m, block_n, split_k))
+    us, block_m, block_n, split_k = min(options)
+    return us + m * n / STORED_PER_US, shared_rows_plan(block_m, block_n, k, split_k)
+
+
+def fused_choice(problem: Problem) -> tuple[float, SharedRowsPlan]:
+    """Chosen for 4 rows or for a power of two from 16 on, as every tile is a kernel to compile."""
+    m, n, k = problem.shape
+    return best_fused_tile(4 if m <= 4 else max(16, 1 << (m - 1).bit_length()), n, k, problem.gpu.processors)
 
 
 def pipelined_tile(block_m: int, block_n: int, *, warps: int, stages: int, split_k: int = 1) -> PipelinedPlan:
     """Runs of tiles, 4 high, give each XCD a block of the result, so that its L2 serves both operands."""
     shape: dict[str, Any] = {"block_m": block_m, "block_n": block_n, "block_k": 256, "split_k": split_k}
-    return PipelinedPlan(**shape, warps=warps, stages=stages, group_m=4, xcds=8, convert="bf16")
+    return PipelinedPlan(**shape, warps=warps, stages=stages, group_m=4, xcds=8)
 
 
 # Each plan's microseconds a step, from the largest tile down.
@@ -64,10 +95,3 @@ def pipelined_choice(problem: Problem) -> tuple[float, PipelinedPlan]:
         if (both_us := rounds * (1 + steps * PIPELINED_COSTS[0][1]) + LAUNCH_US + rest_us) < us:
             us, plan = both_us, after_large_rows(rest, large_rows)
     return us + m * n / STORED_PER_US + LAUNCH_US + DISPATCH_US * ceil_div(m, 32) * steps, plan
-
-
-def dense_heuristic(problem: Problem) -> Plan:
-    if GFX950_USE_PLAIN or problem.m <= 16 or (min(problem.m, problem.n) > 256 and aiter_can_run(problem)):
-        return gfx950_heuristic(problem)
-    (fused_us, fused), (pipelined_us, pipelined) = fused_choice(problem), pipelined_choice(problem)
-    return fused if fused_us <= pipelined_us else pipelined

@@ -1,0 +1,80 @@
+"""The options and tiles of the shared_rows kernel."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mxfp4_mm.backends.gfx950.options import Gfx950Plan
+from mxfp4_mm.backends.gfx950.shared_rows import shared_rows_gemm
+from mxfp4_mm.runtime.problem import Problem
+from mxfp4_mm.runtime.schedule import Schedule, ceil_div
+
+
+def padded_width(block_n: int) -> int:
+    """The columns computed for a tile: a power of two, from a multiple of 32 on, as the scales are shuffled by 32."""
+    return max(32, 1 << (block_n - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class SharedRowsPlan(Gfx950Plan):
+    """Tensors are powers of two. So a step takes block_k in slices, and a tile lies inside a wider one."""
+
+    kernel = "shared_rows"
+    widths = range(16, 257, 16)
+    group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
+    k_warps: int = 1  # Waves along K. The rest split N.
+    interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("block_m", (16, 32, 64))
+        self.require("group_lanes", (1, 2, 4))
+        self.require("interleave", (False, True))
+        most_across = self.width // self.mfma  # Whole MFMAs for every wave.
+        self.require("k_warps", [parts for parts in (1, 2, 4, 8) if parts <= self.warps <= parts * most_across])
+        self.require("block_k", range(self.slice_k, 8193, self.slice_k))
+
+    @property
+    def width(self) -> int:
+        return padded_width(self.block_n)
+
+    @property
+    def slice_k(self) -> int:
+        return max(512, 128 * self.k_warps)
+
+    def options(self, problem: Problem) -> dict[str, Any]:
+        # With one wave to a SIMD, the sums go to AGPRs and are copied out.
+        return {"TRANSPOSED": problem.a_strides[0] < problem.a_strides[1], "waves_per_eu": max(2, self.warps // 4)}
+
+    def prepare(self, problem: Problem) -> Schedule:
+        row_stride, column_stride = problem.a_strides
+        vectors = column_stride == 1 and row_stride % 16 == 0 and problem.aligned
+        return (self if vectors else with_least_a(self)).schedule(shared_rows_gemm, problem, ("a", "b", "scales"))
+
+
+@functools.cache
+def with_least_a(plan: SharedRowsPlan) -> SharedRowsPlan:
+    """For an A that is read an element to a register, with which a larger step would spill."""
+    return replace(plan, block_m=min(plan.block_m, 32), block_k=plan.slice_k)
+
+
+@functools.cache
+def shared_rows_plan(block_m: int, block_n: int, k: int, split_k: int = 1) -> SharedRowsPlan:
+    """The plan for a tile: 32 columns a wave, and the fewest and fullest steps that fit in a lane's registers."""
+    width, slices = padded_width(block_n), ceil_div(k, 512 * split_k)
+    warps = 8 if block_m * width * slices > 1024 else 4
+    k_warps = min(4, max(1, 32 * warps // width))
+    sums = block_m * width * k_warps // (64 * warps)
+    each = (4 * block_m + width) // warps + block_m // k_warps  # A slice's floats, B's codes, and A's from LDS.
+    most = max(1, min(8, (180 - sums) // each))  # Of 256. Quantizing and addresses take the rest.
+    step = ceil_div(slices, ceil_div(slices, most))
+    return SharedRowsPlan(
+        block_m=block_m,
+        block_n=block_n,
+        block_k=512 * step,
+        warps=warps,
+        split_k=split_k,
+        group_lanes=2,
+        k_warps=k_warps,
+        interleave=2 < step == slices,
+    )
