@@ -1,5 +1,6 @@
 """Finds LDS accesses whose outcome depends on timing, among those made between two barriers."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -57,19 +58,23 @@ class _Footprint:
         return written[np.searchsorted(access.groups, groups)][:, self.active].reshape(len(groups), -1)
 
 
+def _waves_by_byte(lds: Lds, footprints: Iterable[_Footprint]) -> Array:
+    waves = np.zeros(lds.size, np.int64)
+    for each in footprints:
+        np.bitwise_or.at(waves, each.bytes, each.waves)
+    return waves
+
+
 def _check(lds: Lds, groups: Array, ids: Array) -> None:
-    footprints = [_Footprint(access, groups[0]) for access in lds.log if groups[0] in access.groups]
+    footprint_of = functools.cache(lambda access: _Footprint(access, groups[0]))
+    footprints = [footprint_of(access) for access in lds.log if groups[0] in access.groups]
     writes = [each for each in footprints if each.access.written is not None]
-    writers = np.zeros(lds.size, np.int64)
-    for write in writes:
-        np.bitwise_or.at(writers, write.bytes, write.waves)
+    writers = _waves_by_byte(lds, writes)
 
     stores = [each for each in writes if not each.access.atomic]
     atomics = [each for each in writes if each.access.atomic]
     if atomics:  # They race with nothing but another wave's plain access.
-        updaters = np.zeros(lds.size, np.int64)
-        for atomic in atomics:
-            np.bitwise_or.at(updaters, atomic.bytes, atomic.waves)
+        updaters = _waves_by_byte(lds, atomics)
         for each in footprints:
             if not each.access.atomic and (racing := updaters[each.bytes] & ~each.waves != 0).any():
                 raise _race(each, racing, atomics, ids[groups[0]])
@@ -83,15 +88,19 @@ def _check(lds: Lds, groups: Array, ids: Array) -> None:
                 row = racing.any(1).argmax()
                 raise _race(write, racing[row], writes, ids[groups[row]])
 
+    @functools.lru_cache(maxsize=2)
+    def arriving(loads: tuple[Access, ...]) -> Array:
+        return _waves_by_byte(lds, map(footprint_of, loads))
+
     written_so_far = np.zeros(lds.size, np.int64)
     for each in footprints:
-        for load in each.access.unwaited:
-            pending = _Footprint(load, groups[0])
-            if (early := np.isin(each.bytes << 16 | each.waves, pending.bytes << 16 | pending.waves)).any():
-                problem = f"LDS byte {each.bytes[early][0]} is used before an s_waitcnt vmcnt covers the load into it"
-                error = MissingWaitError(problem, each.access.instruction, load.instruction)
-                error.thread = each.thread(ids[groups[0]], early)
-                raise error
+        if each.access.unwaited and (early := arriving(each.access.unwaited)[each.bytes] & each.waves != 0).any():
+            byte, wave = each.bytes[early][0], each.waves[early][0]
+            load = next(load for load in each.access.unwaited if arriving((load,))[byte] & wave)
+            problem = f"LDS byte {byte} is used before an s_waitcnt vmcnt covers the load into it"
+            error = MissingWaitError(problem, each.access.instruction, load.instruction)
+            error.thread = each.thread(ids[groups[0]], early)
+            raise error
         if each.access.written is not None:
             np.bitwise_or.at(written_so_far, each.bytes, each.waves)
         else:
