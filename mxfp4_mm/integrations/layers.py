@@ -72,7 +72,9 @@ def empty_layer(module: Any, activation_bits: int, dtype: torch.dtype) -> Layer:
     """Our layer of the same size, on the meta device."""
     shape = matrices(module)[-1].shape
     if is_dense(module):
-        return MXFP4Linear(shape[1], shape[0], module.bias is not None, "meta", dtype, activation_bits=activation_bits)
+        layer = MXFP4Linear(shape[1], shape[0], module.bias is not None, "meta", dtype, activation_bits=activation_bits)
+        vars(layer)["was_conv1d"] = is_conv1d(module)  # Other tools cannot read such a layer from a checkpoint.
+        return layer
     bias, gate = hasattr(module, EXPERT_BIASES[0]), gate_of(module)
     assert gate is not None
     return MXFP4Experts(shape[0], shape[1], shape[2], bias, "meta", dtype, gate=gate, activation_bits=activation_bits)

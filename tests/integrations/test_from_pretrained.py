@@ -1,5 +1,7 @@
 """mxfp4_mm.from_pretrained, on what the real tools exported."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -11,6 +13,8 @@ import mxfp4_mm
 from mxfp4_mm import MXFP4Experts, MXFP4Linear
 
 QUARK, MOE, TENSORS, GPT_OSS = "quark-w4a4", "quark-w4a4-moe", "compressed-tensors-w4a16", "gpt-oss"
+MIXED, CACHE, FOLDED = "quark-fp8-attention-moe", "quark-kv-fp8-w4a8", "compressed-tensors-spinquant-w4a16"
+QUERY = "model.layers.0.self_attn.q_proj"
 UP, EXPERTS = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.experts"
 
 
@@ -28,6 +32,10 @@ def layers(model):
         (MOE, 16, 16, 5),
         (TENSORS, None, 16, 14),
         (GPT_OSS, None, 16, 2),
+        (MIXED, None, 4, 1),
+        (CACHE, None, 8, 14),
+        (FOLDED, None, 16, 14),
+        ("auto-round-w4a4-moe", None, 4, 11),
     ],
 )
 def test_a_checkpoint_gives_the_logits_of_its_dequantized_twin(name, override, bits, count, tmp_path):
@@ -35,6 +43,17 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantized_twin(name, override, b
     assert not any(info.values())
     assert [layer.activation_bits for layer in layers(model)] == [bits] * count
     assert error(logits(model), logits(twin(CHECKPOINTS / name, tmp_path / "twin", bits))) < 0.01
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(mxfp4_mm.from_pretrained(tmp_path / "saved")), logits(model))
+
+
+@pytest.mark.parametrize(("name", "distance"), [(MIXED, 0.16), (CACHE, 0.04), (FOLDED, 0.01)])
+def test_a_checkpoint_is_as_near_its_tools_logits_as_unrounded_fp8_inputs_and_caches_allow(name, distance):
+    expected, model = (
+        load_file(CHECKPOINTS / name / "expected.safetensors"),
+        mxfp4_mm.from_pretrained(CHECKPOINTS / name),
+    )
+    assert error(model(expected["input_ids"]).logits.detach().float(), expected["logits"].float()) < distance
 
 
 def test_gpt_oss_on_every_backend(backend, tmp_path):
@@ -67,7 +86,7 @@ def test_keywords_reach_transformers():
     assert model.config.to_dict()["quantization_config"]["quant_method"] == "quark"
 
 
-@pytest.mark.parametrize("name", [TENSORS, MOE])
+@pytest.mark.parametrize("name", [TENSORS, MOE, MIXED])
 def test_layers_can_be_offloaded(name, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     places["model.layers"] = "disk"
@@ -94,10 +113,45 @@ def signed_codes(config, tensors):
             tensors[key] = value.view(torch.int8)
 
 
-@pytest.mark.parametrize(("name", "edit"), [(GPT_OSS, one_by_one), (MOE, signed_codes), (GPT_OSS, signed_codes)])
+def e8m0_scales(config, tensors):
+    for key, value in tensors.items():
+        if value.dtype == torch.uint8 and "scale" in key:
+            tensors[key] = value.view(torch.float8_e8m0fnu)
+
+
+def spelled(quantizer):
+    def edit(config, tensors):
+        for key in list(tensors):
+            tensors[re.sub(r"(weight|input|output)_scale$", rf"\1_{quantizer}.scale", key)] = tensors.pop(key)
+
+    return edit
+
+
+def cache_scales(config, tensors):
+    config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    tensors |= {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in ("k_scale", "v_scale")}
+
+
+def no_prefix(config, tensors):
+    for key in list(tensors):
+        tensors[key.removeprefix("model.")] = tensors.pop(key)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        (GPT_OSS, one_by_one),
+        *((name, edit) for name in (MOE, GPT_OSS) for edit in (signed_codes, e8m0_scales, no_prefix)),
+        (CACHE, spelled("quantizer")),
+        (MIXED, spelled("quantizer.0")),
+        (TENSORS, cache_scales),
+    ],
+)
 def test_other_forms_of_the_same_tensors(name, edit, tmp_path):
-    folders = CHECKPOINTS / name, edited(CHECKPOINTS / name, tmp_path / name, edit)
-    assert torch.equal(*(logits(mxfp4_mm.from_pretrained(folder, activation_bits=16)) for folder in folders))
+    folder = edited(CHECKPOINTS / name, tmp_path / name, edit)
+    model, info = mxfp4_mm.from_pretrained(folder, activation_bits=16, output_loading_info=True)
+    assert not any(info.values())
+    assert torch.equal(logits(model), logits(mxfp4_mm.from_pretrained(CHECKPOINTS / name, activation_bits=16)))
 
 
 @pytest.mark.parametrize(
@@ -108,15 +162,19 @@ def test_other_forms_of_the_same_tensors(name, edit, tmp_path):
         (QUARK, "model.norm.weight", None, "lacks {key}"),
         (MOE, f"{EXPERTS}.2.up_proj.weight", None, "lacks {key}"),
         (GPT_OSS, f"{EXPERTS}.down_proj_bias", None, "lacks {key}"),
-        (TENSORS, f"{UP}.weight_scale", lambda old: old.T, r"{key} has shape \[2, 128\], .* \[128, 2\]"),
-        (MOE, f"{EXPERTS}.1.down_proj.weight", lambda old: old[:32], r"{key} has shape \[32, 48\]"),
+        (TENSORS, f"{UP}.weight_scale", lambda old: old.T, r"{key} has shape \[2, 128\], .* not fit"),
+        (MOE, f"{EXPERTS}.1.down_proj.weight", lambda old: old[:32], r"not fit {key}, of \[32, 48\]"),
         (GPT_OSS, "model.norm.weight", lambda old: old[:1], r"{key} has shape \[1\]"),
         (QUARK, f"{UP}.weight_scale", lambda old: old.float(), "{key} is F32"),
-        (QUARK, f"{UP}.weight_scale", lambda old: old.view(torch.float8_e8m0fnu), "{key} is F8_E8M0, not U8"),
+        (MIXED, f"{QUERY}.weight_scale", None, "lacks {key}"),
+        (MIXED, f"{QUERY}.weight_scale", lambda old: old[:1], r"{key} has shape \[1\], which does not fit"),
+        (MIXED, f"{QUERY}.weight", lambda old: old.view(torch.int8), "{key} is I8, not F8_E4M3"),
+        (QUARK, f"{UP}.bias", lambda _: torch.ones(128), "no use for {key}"),
+        (GPT_OSS, "model.layers.0.self_attn.sinks", lambda old: old.to(torch.int8), "{key} is I8, where the model"),
         (QUARK, f"{UP}.weight_scale", lambda old: old.view(torch.float8_e4m3fn), "NVFP4"),
         (TENSORS, f"{UP}.weight_global_scale", lambda _: torch.ones(1), "NVFP4"),
         (QUARK, f"{UP}.input_rotation", lambda _: torch.eye(32), "no use for {key}"),
-        (MOE, f"{EXPERTS}.4.up_proj.weight", lambda _: torch.zeros(96, 32, dtype=torch.uint8), "no use for {key}"),
+        (MOE, f"{EXPERTS}.4.up_proj.weight", lambda _: torch.zeros(96, 32, dtype=torch.uint8), "lacks {key}_scale"),
         (QUARK, "lm_head.weight_scale", lambda _: torch.ones(256, 2), "lm_head is quantized in its files, but not"),
     ],
 )
@@ -128,6 +186,68 @@ def test_a_faulty_tensor_is_named(name, key, change, cause, tmp_path):
 
     with pytest.raises(ValueError, match=cause.format(key=key)):
         mxfp4_mm.from_pretrained(edited(CHECKPOINTS / name, tmp_path / name, edit))
+
+
+def drop(prefix):
+    return lambda _, tensors: [tensors.pop(key) for key in list(tensors) if key.startswith(prefix)]
+
+
+def unquantize(*names):
+    def edit(_, tensors):
+        for name in names:
+            pair = tensors[f"{name}.weight"], tensors.pop(f"{name}.weight_scale")
+            tensors[f"{name}.weight"] = mxfp4_mm.dequantize(*pair).bfloat16()
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (drop(f"{EXPERTS}.1."), f"lacks {EXPERTS}.1."),
+        (drop(f"{EXPERTS}.3.up_proj"), f"lacks {EXPERTS}.3.up_proj.weight"),
+        (drop(f"{EXPERTS}.3."), rf"would give {EXPERTS}.down_proj the shape \[3, 64, 96\], .* \[4, 64, 96\]"),
+        (unquantize(f"{EXPERTS}.2.up_proj"), f"{EXPERTS}.2.up_proj.weight is not quantized"),
+        (unquantize(*(f"{EXPERTS}.{i}.down_proj" for i in range(4))), f"projections of {EXPERTS} are not all MXFP4"),
+    ],
+)
+def test_experts_must_be_whole_and_alike(edit, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        mxfp4_mm.from_pretrained(edited(CHECKPOINTS / MOE, tmp_path / MOE, edit))
+
+
+@pytest.mark.parametrize("keywords", [{}, {"ignore_mismatched_sizes": True}])
+def test_a_weight_of_another_shape_is_never_left_random(keywords):
+    with pytest.raises(ValueError, match=r"has shape \[256, 64\], where the model's config gives \[300, 64\]"):
+        mxfp4_mm.from_pretrained(CHECKPOINTS / MOE, vocab_size=300, **keywords)
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 4096\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("model-00001-of-*", lambda data: data[:-1], "is cut short"),
+        ("model-00002-of-*", lambda data: b"", "is cut short"),
+        ("model-00001-of-*", lambda data: POINTER, "is a Git LFS pointer"),
+        ("*.index.json", lambda data: POINTER, "is a Git LFS pointer"),
+        ("*.index.json", lambda data: data[:99], "is damaged"),
+    ],
+)
+def test_a_damaged_file_is_named(name, damage, cause, tmp_path):
+    mxfp4_mm.from_pretrained(CHECKPOINTS / TENSORS).save_pretrained(tmp_path, max_shard_size="50KB")
+    [file] = tmp_path.glob(name)
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(ValueError, match=f"{file.name}.* {cause}"):
+        mxfp4_mm.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", [TENSORS, GPT_OSS, MIXED])
+def test_num_parameters_counts_weights(name, tmp_path):
+    model, stock = mxfp4_mm.from_pretrained(CHECKPOINTS / name), twin(CHECKPOINTS / name, tmp_path / "twin", 16)
+    assert model.num_parameters() == stock.num_parameters()
+    assert model.model.num_parameters(exclude_embeddings=True) == stock.model.num_parameters(exclude_embeddings=True)
 
 
 @pytest.mark.parametrize(

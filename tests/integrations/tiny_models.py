@@ -61,27 +61,51 @@ def rounded(x, bits):
     return x if bits == 16 else ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2).to(x.dtype)
 
 
+def from_fp8(codes, scales):
+    """With a scale for each row, or for each of some whole blocks."""
+    scales = scales.float().view(len(scales), -1)
+    return codes.float() * torch.kron(scales, torch.ones(len(codes) // len(scales), codes.shape[1] // scales.shape[1]))
+
+
+def round_as_our_experts_do(experts, bits):
+    """The gate takes the first product in float32, and each expert's result is bfloat16 before it is weighted."""
+    forward, gate = experts.float().forward, experts._apply_gate
+
+    def weighted_sum(x, ids, weights):
+        x, ones = rounded(x, bits).float(), torch.ones(len(x), 1)
+        results = torch.stack([forward(x, slot, ones).bfloat16() for slot in ids.split(1, dim=1)], dim=1)
+        return (results * weights[..., None].float()).sum(1).bfloat16()
+
+    experts.forward, experts._apply_gate = weighted_sum, lambda x: rounded(gate(x).bfloat16(), bits).float()
+
+
 def twin(source, folder, bits):
-    """The stock model with the checkpoint's weights in bfloat16, and with their inputs rounded to `bits`."""
+    """The stock model with the checkpoint's weights in bfloat16, and with the MXFP4 ones' inputs rounded to `bits`."""
     quantized = set()
 
     def dequantize(config, tensors):
         del config["quantization_config"]
         for key in list(tensors):
-            name = key.removesuffix(".weight_scale").removesuffix("_scales")
+            name = key.removesuffix(".weight_scale").removesuffix(".scale").removesuffix("_scales")
             if key.endswith("_scales"):
                 tensors[name] = mxfp4_mm.dequantize(tensors.pop(f"{name}_blocks"), tensors.pop(key)).mT.bfloat16()
-            elif key.endswith(".weight_scale"):
+            elif key.endswith((".weight_scale", ".scale")):
                 codes = tensors.pop(f"{name}.weight_packed", tensors.get(f"{name}.weight"))
-                tensors[f"{name}.weight"] = mxfp4_mm.dequantize(codes, tensors.pop(key)).bfloat16()
-                tensors.pop(f"{name}.input_scale", None)
-                quantized.add(name)
+                if codes.dtype == torch.float8_e4m3fn:
+                    tensors[f"{name}.weight"] = from_fp8(codes, tensors.pop(key)).bfloat16()
+                else:
+                    tensors[f"{name}.weight"] = mxfp4_mm.dequantize(codes, tensors.pop(key)).bfloat16()
+                    quantized.add(name)
+            elif key.endswith((".input_scale", ".output_scale")):
+                del tensors[key]
 
     folder = edited(source, folder, dequantize)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation=None)
     for name, module in model.named_modules():
-        if name in quantized or name.endswith(".experts"):
-            module.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0], bits), *inputs[1:]))
-        if name.endswith(".experts"):
-            module._apply_gate = lambda x, gate=module._apply_gate: rounded(gate(x.float()).to(x.dtype), bits)
+        if name in quantized:
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], bits))
+        elif name.endswith(".experts"):
+            round_as_our_experts_do(module, bits)
+        elif name.endswith("norm"):  # transformers 5.17 cannot run DeepSeek-V4 with the float32 norms that it loads.
+            module.bfloat16()
     return model

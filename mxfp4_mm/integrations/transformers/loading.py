@@ -1,163 +1,138 @@
-"""Checks a checkpoint's tensors against a model, gives the model our layers, and routes each tensor to its place."""
+"""Gives a model on the meta device our layers, and the conversions that load a checkpoint into them."""
 
+import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from typing import Any
 
 import torch
-from safetensors import safe_open
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
 
-from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, Layer, empty_layer, is_dense, is_experts, obstacle
-from mxfp4_mm.integrations.schemes import NVFP4, Scheme, refusal
-from mxfp4_mm.layer import MXFP4Experts
+from mxfp4_mm.integrations.checkpoints.scheme import FP8, MXFP4, Scheme, refusal
+from mxfp4_mm.integrations.checkpoints.tensors import read_headers
+from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, empty_layer, is_dense, is_experts, matrices, obstacle
+from mxfp4_mm.integrations.transformers.matching import find_routes
+from mxfp4_mm.integrations.transformers.places import Places
+from mxfp4_mm.integrations.transformers.routes import ConvertByTable, RenameByTable, Route, packed_keys
 
-# Scales must be bytes: transformers would cast F8_E8M0 by value.
-CODE_DTYPES, SCALE_DTYPES, FLOAT_DTYPES = ("U8", "I8"), ("U8",), ("BF16", "F16", "F32")
-# Our activations are scaled as they come, so calibrated scales have no use.
-UNUSED = r"(input_scale|input_global_scale|input_zero_point|weight_shape)$"
-SYNONYMS = {"weight_packed": "weight", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-# The tensors of one expert's projection, and the ending of the stack's key for each.
-STACKED = {"weight": "blocks", "weight_scale": "scales", "bias": "bias"}
+UNUSED = "unused_by_mxfp4_mm"
+
+logger = logging.getLogger("mxfp4_mm")
 
 
-class Stored(NamedTuple):
-    """A tensor in a file. `renamed` is its key after the model's own renamings."""
+class Loading:
+    """What is done to one model before and after transformers loads its tensors."""
 
-    key: str
-    renamed: str
-    dtype: str
-    shape: list[int]
+    def __init__(self, model: Any, scheme: Scheme, files: list[str], key_mapping: dict[str, str] | None) -> None:
+        self.model, self.dtype_plan = model, model._get_dtype_plan(model.config.dtype)
+        self.places = Places(model, get_model_conversion_mapping(model, key_mapping))
+        routes, unused = find_routes(self.places, scheme, read_headers(files))
+        is_packed = {route.place.target: stays_packed(model, route) for route in routes}
+        packed = [route for route in routes if is_packed[route.place.target]]
+        expanded = [route for route in routes if not is_packed[route.place.target]]
+        if not packed:
+            where = files[0] + (f" and {len(files) - 1} more files" if files[1:] else "")
+            raise refusal(f"there are no MXFP4 tensors for the layers of {type(model).__name__} in {where}")
+
+        self.originals = replace_layers(model, packed)
+        self.expected = model.state_dict()
+        self.renaming, self.converter = RenameByTable(), ConvertByTable({}, {})
+        for route in packed:
+            if not self.add_renaming(route):
+                self.converter.add(self.keys(route), packed_keys(route.targets[0])[0], route.packed)
+        for route in expanded:
+            self.converter.add(self.keys(route), route.targets[0], route.expanded, self.dtype(route.targets[0]))
+        self.renaming.table |= {self.places.renamed(key): UNUSED for key in unused}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), UNUSED}
+        model.initialize_weights = self.initialize_weights
+        if expanded:
+            kinds = Counter(type(route.weights[0][1].storage).__name__ for route in expanded for _ in route.targets)
+            counts = " and ".join(f"{count} {kind}" for kind, count in kinds.items())
+            message = "mxfp4_mm expands %s weights, such as %s, to %s, and does not round their inputs"
+            logger.warning(message, counts, expanded[0].targets[0], model.config.dtype)
+
+    def keys(self, route: Route) -> list[str]:
+        """As our tables see them, after the model's own renamings."""
+        return [*map(self.places.renamed, route.keys())]
+
+    def add_renaming(self, route: Route) -> bool:
+        """Tensors that are only renamed can be offloaded to disk where they are, with no second copy."""
+        (_, weight), keys = route.weights[0], packed_keys(route.targets[0])
+        as_stored = all(
+            (tensor.dtype, tensor.shape) == ("U8", list(self.expected[key].shape)) and not self.places.is_converted(key)
+            for tensor, key in zip((weight.codes, weight.scales), keys, strict=True)
+        )
+        if as_stored := as_stored and route.place.converter is None:
+            self.renaming.table |= zip(self.keys(route), keys, strict=True)
+        return as_stored
+
+    def dtype(self, key: str) -> torch.dtype:
+        """A model may keep some parameters in float32."""
+        if self.model.config.model_type == "deepseek_v4" and key.endswith("norm.weight"):
+            return self.expected[key].dtype  # As stored. In float32, transformers 5.17 passes that dtype on and fails.
+        kept = (dtype for pattern, dtype in self.dtype_plan.items() if re.search(pattern.replace("*", ".*"), key))
+        return next(kept, self.expected[key].dtype)
+
+    def initialize_weights(self) -> None:
+        """A parent may reach for its child's 16-bit weight to initialize it, so it is shown the empty original."""
+        layers = {name: self.model.get_submodule(name) for name in self.originals}
+        for name, module in self.originals.items():
+            for weight in module.parameters():
+                weight._is_hf_initialized = True  # type: ignore[attr-defined]
+            self.model.set_submodule(name, module)
+        type(self.model).initialize_weights(self.model)
+        for name, layer in layers.items():
+            self.model.set_submodule(name, layer)
+
+    def finish(self) -> None:
+        """Under a quantizer, transformers 5.17 checks no shape, and casts no tensor that it renames."""
+        model = self.model
+        for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if (expected := self.expected.get(key)) is None:
+                continue
+            if tensor.shape != expected.shape:
+                raise wrong_shape(key, tensor.shape, expected.shape)
+            if expected.is_floating_point() and tensor.dtype != self.dtype(key):
+                tensor.data = tensor.data.to(self.dtype(key))
+        model._weight_conversions = [entry for entry in model._weight_conversions if entry is not self.renaming]
+        del model.initialize_weights
 
 
-class Wanted(NamedTuple):
-    """A tensor that a layer needs: its name within the layer in a checkpoint, its shape, and its name for loading."""
-
-    name: str
-    shape: list[int]
-    target: str
+def wrong_shape(key: str, shape: torch.Size, expected: torch.Size) -> ValueError:
+    return refusal(f"{key} has shape {list(shape)}, where the model's config gives {list(expected)}")
 
 
-class RenameByTable(WeightRenaming):
-    """A pattern cannot tell the experts that are MXFP4 from those that were left: both have a `weight`."""
-
-    def __init__(self, table: dict[str, str]) -> None:
-        super().__init__("^$", "^$")
-        self.table = table
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return (self.table[source_key], source_key) if source_key in self.table else (source_key, None)
-
-
-class StackExperts(ConversionOps):
-    """Joins the experts' tensors, and the gate's rows with the up projection's, into one tensor of MXFP4Experts."""
-
-    def convert(
-        self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **kwargs: Any
-    ) -> dict[str, torch.Tensor]:
-        name, _, key = kwargs["full_layer_name"].rpartition(".")
-        layer = kwargs["model"].get_submodule(name)
-        parts = [torch.stack(input_dict.pop(source)) for source in source_patterns if source in input_dict]
-        joined = torch.stack(parts, dim=2 if layer.gate.interleaved else 1)
-        return {target_patterns[0]: joined.view(getattr(layer, key).shape)}
-
-
-def stacking_converters() -> Iterator[WeightConverter]:
-    for stack, parts in zip(EXPERT_WEIGHTS, (("gate_proj", "up_proj", "gate_up_proj"), ("down_proj",)), strict=True):
-        for ending in STACKED.values():
-            yield WeightConverter(
-                [rf"\.{part}_{ending}_of_\d+$" for part in parts], f".{stack}_{ending}", [StackExperts()]
-            )
-
-
-def missing(keys: list[str]) -> ValueError:
-    return refusal(f"it lacks {keys[0]}" + (f" and {len(keys) - 1} more tensors" if keys[1:] else ""))
-
-
-def replace_layers(model: Any, scheme: Scheme, files: list[str], key_mapping: dict[str, str] | None) -> list[Any]:
-    """Put an empty layer of ours wherever the files hold MXFP4. Returns converters, and last a renaming."""
-    table = {}
-    for name, tensors in tensors_by_layer(model, files, key_mapping).items():
-        if all(tensor.dtype in FLOAT_DTYPES and "_scale" not in own for own, tensor in tensors.items()):
-            continue
+def stays_packed(model: Any, route: Route) -> bool:
+    """FP8 is expanded, and so is MXFP4 that no layer of ours can run, such as a router's. Experts are too large."""
+    if isinstance(route.weights[0][1].storage, FP8):
+        return False
+    scales = route.join(lambda weight: torch.empty(weight.scales.shape, device="meta"))
+    for target in route.targets:
+        name = target.rpartition(".")[0]
         module = model.get_submodule(name)
-        if reason := obstacle(module):
+        if not (is_dense(module) or is_experts(module)):
+            return False
+        reason = obstacle(module)
+        if not reason and scales[target].shape[:-1] not in [rows.shape[:-1] for rows in matrices(module)]:
+            reason = "its scales are for groups of outputs, not of inputs"
+        if reason and is_experts(module):
             raise refusal(f"{name} is quantized, but {reason}")
-        # A config names layers as the files do, or as the model does.
-        places = {}
-        for own, tensor in tensors.items():
-            places[tensor.key.rpartition(".")[0]] = f"{name}.{own}".rpartition(".")[0]
-        modes = {scheme.activation_bits(a) or scheme.activation_bits(b) for a, b in places.items()}
-        if len(modes) > 1:
-            raise refusal(f"its quantization_config treats the parts of {name} differently, and they run as one layer")
-        if (bits := modes.pop()) is None:
-            raise refusal(f"{name} is quantized in its files, but not in its quantization_config")
-        layer = empty_layer(module, bits, model.config.dtype)
-        table.update(routes(name, layer, tensors))
-        model.set_submodule(name, layer)
-    if not table:
-        raise refusal(f"its files hold no MXFP4 tensors for the linear layers or experts of {type(model).__name__}")
-    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), UNUSED}
-    return [*stacking_converters(), RenameByTable(table)]
+        if reason:
+            return False
+    return True
 
 
-def tensors_by_layer(model: Any, files: list[str], key_mapping: dict[str, str] | None) -> dict[str, dict[str, Stored]]:
-    """From the files' headers, the tensors of each linear layer and stack of experts, by their names within it."""
-    conversions = get_model_conversion_mapping(model, key_mapping)
-    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
-    names = [name for name, module in model.named_modules() if is_dense(module) or is_experts(module)]
-    layers = {name.removeprefix(f"{model.base_model_prefix}."): name for name in names} | {name: name for name in names}
-    found: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for file in files:
-        if not file.endswith(".safetensors"):
-            raise refusal(f"{file} is not a safetensors file")
-        with safe_open(file, framework="pt") as reader:
-            for key in reader.keys():  # noqa: SIM118
-                header = reader.get_slice(key)
-                for renamed in (rename_source_key(key, renamings, [])[0], key):
-                    parts = renamed.split(".")
-                    depth = next((depth for depth in (1, 2, 3) if ".".join(parts[:-depth]) in layers), None)
-                    if depth and not re.search(UNUSED, key):
-                        own = ".".join(SYNONYMS.get(part, part) for part in parts[-depth:])
-                        stored = Stored(key, renamed, header.get_dtype(), header.get_shape())
-                        found[layers[".".join(parts[:-depth])]][own] = stored
-                        break
-    return found
-
-
-def wanted_tensors(layer: Layer, given: dict[str, Stored]) -> Iterator[Wanted]:
-    """Experts come as gpt-oss's stacks, or one by one, with the gate and the up projection together or apart."""
-    shapes = {key: list(tensor.shape) for key, tensor in layer.state_dict().items()}
-    if not isinstance(layer, MXFP4Experts) or not any(name[0].isdigit() for name in given):
-        yield from (Wanted(key, shape, key) for key, shape in shapes.items())
-        return
-    apart = not any(".gate_up_proj." in name for name in given)
-    for stack in EXPERT_WEIGHTS:
-        parts = ("gate_proj", "up_proj") if apart and stack == "gate_up_proj" else (stack,)
-        for name, ending in STACKED.items():
-            if f"{stack}_{ending}" in shapes:
-                experts, rows, *columns = shapes[f"{stack}_{ending}"]
-                shape = [rows // len(parts), *([columns[0] * columns[1]] if ending == "blocks" else columns)]
-                for part in parts:
-                    yield from (Wanted(f"{i}.{part}.{name}", shape, f"{part}_{ending}_of_{i}") for i in range(experts))
-
-
-def routes(name: str, layer: Layer, given: dict[str, Stored]) -> dict[str, str]:
-    """The key under which each of a layer's tensors loads, if they are all there and right, with none left over."""
-    wanted = {tensor.name: tensor for tensor in wanted_tensors(layer, given)}
-    if absent := [f"{name}.{own}" for own in wanted if own not in given]:
-        raise missing(absent)
-    for own, (key, _, dtype, shape) in given.items():
-        is_scale = own.endswith(("_scale", "_scales"))
-        if own.endswith("weight_global_scale") or (is_scale and dtype == "F8_E4M3"):
-            raise refusal(f"{NVFP4} ({key})")
-        if own not in wanted:
-            raise refusal(f"an MXFP4 layer has no use for {key}, and would give another result without it")
-        dtypes = FLOAT_DTYPES if own.endswith("bias") else SCALE_DTYPES if is_scale else CODE_DTYPES
-        if dtype not in dtypes:
-            raise refusal(f"{key} is {dtype}, not {' or '.join(dtypes)}")
-        if shape != wanted[own].shape:
-            raise refusal(f"{key} has shape {shape}, where the model's config gives {wanted[own].shape}")
-    return {given[own].renamed: f"{name}.{tensor.target}" for own, tensor in wanted.items()}
+def replace_layers(model: Any, routes: list[Route]) -> dict[str, nn.Module]:
+    """Put in an empty layer of ours for each target. Returns the modules that were there."""
+    storages: dict[str, list[Any]] = defaultdict(list)
+    for route in routes:
+        for target in route.targets:
+            storages[target.rpartition(".")[0]].append(route.weights[0][1].storage)
+    originals = {name: model.get_submodule(name) for name in storages}
+    for name, module in originals.items():
+        storage: MXFP4 = storages[name][0]
+        if storages[name] != [storage] * (len(EXPERT_WEIGHTS) if is_experts(module) else 1):
+            raise refusal(f"the projections of {name} are not all MXFP4 in one mode, and they run as one layer")
+        model.set_submodule(name, empty_layer(module, storage.activation_bits, model.config.dtype))
+    return originals

@@ -1,17 +1,23 @@
 """Our quantizer for transformers, and the call that puts a checkpoint in its hands."""
 
 import copy
+import json
 import os
-import re
 from typing import Any
 
 import torch
 import transformers
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxfp4_mm.integrations.schemes import read_scheme, refusal
-from mxfp4_mm.integrations.transformers import loading, saving
+from mxfp4_mm.integrations.checkpoints import read_scheme
+from mxfp4_mm.integrations.checkpoints.scheme import refusal
+from mxfp4_mm.integrations.checkpoints.tensors import missing
+from mxfp4_mm.integrations.transformers import folder, saving
+from mxfp4_mm.integrations.transformers.loading import Loading, wrong_shape
+from mxfp4_mm.integrations.transformers.methods import override
+from mxfp4_mm.integrations.transformers.routes import ConvertByTable
 from mxfp4_mm.nn.parameters import PackedParameter
 
 # transformers has its own quantizers under the checkpoints' names, and lets none be replaced.
@@ -41,10 +47,7 @@ class MXFP4Config(QuantizationConfigMixin):
 class MXFP4Quantizer(HfQuantizer):
     requires_calibration = True  # It reads quantized checkpoints only.
     is_trainable, is_compileable = False, True
-
-    def __init__(self, quantization_config: MXFP4Config, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)
-        self.conversions: list[Any] = []
+    loading: Loading  # only while the model loads
 
     def is_serializable(self) -> bool:
         return True
@@ -58,40 +61,68 @@ class MXFP4Quantizer(HfQuantizer):
         """A linear layer's codes show a float dtype, by which transformers would reserve twice their memory."""
         return 1 if isinstance(param, PackedParameter) else param.element_size()
 
+    def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> torch.dtype | None:
+        """Scales must not be cast to the dtype of their weights. Releases after 5.17 ask."""
+        return None if isinstance(converter, ConvertByTable) else super().get_new_dtype(converter, param, dtype)
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config = self.quantization_config
-        scheme = read_scheme(config.stored, config.activation_bits)
-        self.conversions = loading.replace_layers(model, scheme, kwargs["checkpoint_files"], config.key_mapping)
-        self.expected = {key: (weight.shape, weight.dtype) for key, weight in model.state_dict().items()}
+        scheme = read_scheme(config.stored, config.activation_bits, model.config)
+        self.loading = Loading(model, scheme, kwargs["checkpoint_files"], config.key_mapping)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """Every renaming applies, in order, and then the first converter that matches. Later releases pass `model`."""
-        return [*self.conversions[:-1], *weight_conversions, *self.conversions[-1:]]
+        return [self.loading.converter, *weight_conversions, self.loading.renaming]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """Under a quantizer, transformers checks no shape, and casts no tensor that it renames."""
-        kept_wide = model._get_dtype_plan(model.config.dtype)
-        for key, tensor in (*model.named_parameters(), *model.named_buffers()):
-            shape, dtype = self.expected.get(key, (tensor.shape, tensor.dtype))
-            if tensor.shape != shape:
-                raise refusal(f"{key} has shape {list(tensor.shape)}, where the model's config gives {list(shape)}")
-            if dtype.is_floating_point and tensor.dtype != dtype and not any(re.search(p, key) for p in kept_wide):
-                tensor.data = tensor.data.to(dtype)
-        model._weight_conversions = [entry for entry in model._weight_conversions if entry not in self.conversions]
-        self.conversions, self.expected = [], {}
+        self.loading.finish()
+        del self.loading
+        override_methods(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """save_pretrained calls this before it writes the config, which must describe the layers as they now are."""
         state = saving.stored_tensors(model)
-        attach(model)
+        describe(model)
         return state, {}
 
 
 def attach(model: Any) -> None:
-    """Make a model that holds our layers save as an MXFP4 checkpoint."""
+    """Make a model that holds our layers, and each model within it, save as an MXFP4 checkpoint."""
+    describe(model)
+    override_methods(model)
+
+
+def describe(model: Any) -> None:
     config = MXFP4Config(saving.stored_config(model))
     model.config.quantization_config, model.hf_quantizer = config, MXFP4Quantizer(config)
     model.is_quantized, model.quantization_method = True, METHOD
+
+
+def override_methods(model: Any) -> None:
+    """A quantizer has no say in where a save goes, nor in how parameters are counted."""
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            override(part, save_pretrained)
+            override(part, num_parameters)
+
+
+def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    """A part of a model may share its config with the whole, which then names other layers than the part has."""
+    model.config, model.hf_quantizer = copy.copy(model.config), None
+    vars(model.config).pop("quantization_config", None)
+    if saving.layers_of(model):
+        describe(model)
+    with folder.replacing(save_directory) as new:
+        type(model).save_pretrained(model, new, *args, **kwargs)
+
+
+def num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    """Two weights for a byte of codes, and none for a scale."""
+    count = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    for weight in () if only_trainable else model.parameters():
+        if isinstance(weight, PackedParameter) and weight.packing:
+            count += -weight.numel() if weight.packing.scales else weight.numel()
+    return count
 
 
 def check_convertible(model: Any) -> None:
@@ -127,14 +158,25 @@ def load(name_or_path: str | os.PathLike[str], activation_bits: int | None, kwar
             f"{name_or_path} has no quantization_config, so it is not an MXFP4 checkpoint: "
             "load it with transformers, then call mxfp4_mm.convert"
         )
-    stored = stored if isinstance(stored, dict) else stored.to_dict()
-    read_scheme(stored, activation_bits)  # Refuse before the weights are downloaded.
+    stored = stored.to_dict() if isinstance(stored, QuantizationConfigMixin) else stored
+    read_scheme(stored, activation_bits, config)  # Refuse before the weights are downloaded.
     options = {"activation_bits": activation_bits, "key_mapping": kwargs.get("key_mapping")}
     config.quantization_config = {"quant_method": METHOD, "stored": stored, **options}
 
-    model, info = model_class(config).from_pretrained(name_or_path, config=config, output_loading_info=True, **kwargs)
+    config.dtype = config.dtype or torch.bfloat16  # Else transformers takes that of the first float in the files.
+    kwargs |= {"ignore_mismatched_sizes": True}  # Its own error would suggest this keyword, and random weights.
+
+    try:
+        model, info = model_class(config).from_pretrained(
+            name_or_path, config=config, output_loading_info=True, **kwargs
+        )
+    except json.JSONDecodeError as error:
+        cause = "a Git LFS pointer: run `git lfs pull`" if "git-lfs" in error.doc[:64] else f"damaged ({error})"
+        raise refusal(f"{SAFE_WEIGHTS_INDEX_NAME} in {name_or_path} is {cause}") from error
     if info["missing_keys"]:
-        raise loading.missing(sorted(info["missing_keys"]))
+        raise missing(sorted(info["missing_keys"]))
+    if info["mismatched_keys"]:
+        raise wrong_shape(*min(info["mismatched_keys"]))
     return (model, info) if wants_info else model
 
 

@@ -9,14 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    MergeModulelist,
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
-from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
-from mxfp4_mm.integrations.layers import Layer, is_experts
-from mxfp4_mm.integrations.schemes import COMPRESSED_TENSORS, GPT_OSS, PACKED_FORMAT
+from mxfp4_mm.integrations.checkpoints import compressed_tensors, gpt_oss
+from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, Layer, is_experts
+from mxfp4_mm.integrations.transformers.places import PROJECTIONS
 from mxfp4_mm.layer import MXFP4Experts
 
-PACKED_NAMES = {"weight": "weight_packed", "blocks": "weight_packed", "scales": "weight_scale"}
+CODES, SCALES = compressed_tensors.FORMAT.codes, compressed_tensors.FORMAT.scales[0]
+PACKED_NAMES = {"weight": CODES, "weight_scale": SCALES, "blocks": CODES, "scales": SCALES}
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
@@ -36,14 +43,33 @@ def conversions_of(model: Any) -> list[Any]:
     return [entry for entry in usual if not isinstance(entry, PrefixChange)] if used is None else used
 
 
+def projections(usual: list[Any], name: str) -> tuple[str, ...] | None:
+    """What the model's own checkpoints call an expert's gate, up and down layers. None if they stack the experts."""
+    found = []
+    for stack in EXPERT_WEIGHTS:
+        for entry in usual:
+            stacks = isinstance(entry, WeightConverter) and isinstance(entry.operations[0], MergeModulelist)
+            if stacks and entry.reverse_transform().rename_source_key(f"{name}.{stack}")[1]:
+                found += [re.findall(r"\w+", source)[-2] for source in entry.source_patterns]
+                break
+    return tuple(found) if len(found) == 3 else None
+
+
+def stock_would_skip(usual: list[Any], name: str, module: Any) -> bool:
+    """Whether transformers, through compressed-tensors, may find no place for these weights and leave them random."""
+    if isinstance(module, MXFP4Experts):
+        return projections(usual, name) is None or module.down_proj_bias is not None
+    if is_experts(module):  # It takes all experts that are stored one by one for quantized ones.
+        return projections(usual, name) is not None
+    return getattr(module, "was_conv1d", False)
+
+
 def stored_config(model: Any) -> dict[str, Any]:
     layers = layers_of(model)
     left_experts = [name for name, module in model.named_modules() if is_experts(module)]
     if is_gpt_oss(model):
-        left = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head", *left_experts]
         [bits] = {layer.activation_bits for layer in layers.values()}
-        mode = {} if bits == 16 else {"activation_bits": bits}
-        return {"quant_method": GPT_OSS, "modules_to_not_convert": left, **mode}
+        return gpt_oss.write_config(bits, left_experts)
 
     renamings = [
         entry.reverse_transform() for entry in conversions_of(model)[::-1] if isinstance(entry, WeightRenaming)
@@ -58,47 +84,27 @@ def stored_config(model: Any) -> dict[str, Any]:
     modes: dict[int, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         modes[layer.activation_bits] += targets(name)
-    groups = {f"group_{i}": config_group(bits, names) for i, (bits, names) in enumerate(modes.items())}
-    if len(groups) == 1:
-        groups["group_0"]["targets"] = ["Linear"]
     # Routers too: they are linear layers to other tools.
     left = [
         name
         for name, module in model.named_modules(remove_duplicate=False)
         if not isinstance(module, Layer | nn.Embedding) and getattr(getattr(module, "weight", None), "ndim", 0) == 2
     ]
-    return {
-        "quant_method": COMPRESSED_TENSORS,
-        "format": PACKED_FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": [target for name in (*left, *left_experts) for target in targets(name)],
-    }
-
-
-def config_group(activation_bits: int, targets: list[str]) -> dict[str, Any]:
-    mx = {
-        "type": "float",
-        "strategy": "group",
-        "group_size": GROUP_SIZE,
-        "symmetric": True,
-        "scale_dtype": "torch.uint8",
-    }
-    inputs = None if activation_bits == 16 else {"num_bits": activation_bits, "dynamic": True, **mx}
-    weights = {"num_bits": 4, "dynamic": False, **mx}
-    return {"targets": targets, "format": PACKED_FORMAT, "weights": weights, "input_activations": inputs}
+    ignore = [target for name in (*left, *left_experts) for target in targets(name)]
+    usual = get_model_conversion_mapping(model, add_legacy=False)
+    ours_only = any(stock_would_skip(usual, name, module) for name, module in model.named_modules())
+    return compressed_tensors.write_config(modes, ignore, ours_only)
 
 
 def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
     """The state dict under the format's names. Each layer's copy leaves the GPU before the next is made."""
     usual = get_model_conversion_mapping(model, add_legacy=False)
-    numbered = any("experts.*.w1." in source for entry in usual for source in entry.source_patterns)
-    projections = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
     as_they_are, ours = is_gpt_oss(model), []
 
     def rename(layer: Layer, state: dict[str, torch.Tensor], prefix: str, _: Any) -> None:
         own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
-        for key, tensor in own.items() if as_they_are else packed_tensors(layer, own, projections):
+        names = isinstance(layer, MXFP4Experts) and projections(usual, prefix[:-1])
+        for key, tensor in own.items() if as_they_are else packed_tensors(layer, own, names or PROJECTIONS[0]):
             if tensor.is_meta:
                 raise ValueError(f"{prefix}{key} is offloaded: load the model without offloading to save it")
             state[prefix + key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -119,7 +125,7 @@ def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
 
 
 def packed_tensors(
-    layer: Layer, state: dict[str, torch.Tensor], projections: tuple[str, str, str]
+    layer: Layer, state: dict[str, torch.Tensor], names: tuple[str, ...]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """compressed-tensors knows linear layers only, so each expert is three of them."""
     for key, tensor in state.items():
@@ -128,9 +134,9 @@ def packed_tensors(
             continue
         stack, _, ending = key.rpartition("_")
         tensor = tensor.flatten(2) if ending == "blocks" else tensor
-        parts = {projections[2]: tensor}
+        parts = {names[2]: tensor}
         if stack == "gate_up_proj":
             halves = (tensor[:, ::2], tensor[:, 1::2]) if layer.gate.interleaved else tensor.chunk(2, dim=1)
-            parts = dict(zip(projections[:2], halves, strict=True))
+            parts = dict(zip(names[:2], halves, strict=True))
         for projection, part in parts.items():
             yield from ((f"{i}.{projection}.{PACKED_NAMES.get(ending, ending)}", rows) for i, rows in enumerate(part))

@@ -10,13 +10,15 @@ import vllm
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from mxfp4_mm.integrations.schemes import COMPRESSED_TENSORS, GPT_OSS, Scheme, read_scheme, refusal
+from mxfp4_mm.integrations.checkpoints import fp8, gpt_oss, read_scheme
+from mxfp4_mm.integrations.checkpoints.scheme import FP8, Scheme, refusal
 from mxfp4_mm.integrations.vllm.inventory import Inventory, logger
 
 NAME = "mxfp4_mm"
 TESTED_VLLM = "0.35"
 ANY_VLLM = "MXFP4_MM_ALLOW_UNTESTED_VLLM"
 GPT_OSS_IN_VLLM = "gpt_oss_mxfp4"
+METHODS = {GPT_OSS_IN_VLLM: gpt_oss.FORMAT.method, "deepseek_v4_fp8": fp8.FORMAT.method}  # vLLM renames these.
 
 
 def register() -> None:
@@ -33,14 +35,25 @@ def check_vllm_version() -> None:
     logger.warning_once("%s", cause)
 
 
-def renamed(config: Any, rename: Callable[[str], str], is_name: bool = False) -> Any:
-    """A quantization_config whose lists of layers are in vLLM's names for them."""
+def renamed(config: Any, rename: Callable[[str], str], fields: tuple[str, ...], is_name: bool = False) -> Any:
+    """A quantization_config in which these fields give layers by vLLM's names for them."""
     if isinstance(config, dict):
-        lists = ("exclude", "layer_quant_config", "ignore", "targets", "modules_to_not_convert")
-        return {rename(key) if is_name else key: renamed(value, rename, key in lists) for key, value in config.items()}
+        return {
+            rename(key) if is_name else key: renamed(value, rename, fields, key in fields)
+            for key, value in config.items()
+        }
     if isinstance(config, list) and is_name:
-        return [rename(name) for name in config]
-    return config
+        return [renamed(name, rename, fields, is_name) for name in config]
+    return rename(config) if is_name and isinstance(config, str) else config
+
+
+def check_servable(scheme: Scheme) -> None:
+    """vLLM would have no parameter for these scales."""
+    advice = "Serve it without --quantization mxfp4_mm, or load it with mxfp4_mm.from_pretrained"
+    if any(isinstance(rule.storage, FP8) for rule in scheme.rules):
+        raise refusal(f"it has FP8 layers beside its MXFP4 ones, which the vLLM plugin does not serve. {advice}")
+    if scheme.has_cache_scales:
+        raise refusal(f"it has scales for a quantized KV cache, which the vLLM plugin does not serve. {advice}")
 
 
 class Mxfp4MmConfig(QuantizationConfig):
@@ -48,8 +61,8 @@ class Mxfp4MmConfig(QuantizationConfig):
         super().__init__()
         if checkpoint is None:
             raise refusal("its config.json has no quantization_config. mxfp4_mm.convert makes an MXFP4 checkpoint")
-        is_gpt_oss = checkpoint.get("quant_method") == GPT_OSS_IN_VLLM
-        self.checkpoint = checkpoint | {"quant_method": GPT_OSS} if is_gpt_oss else checkpoint
+        method = checkpoint.get("quant_method", "")
+        self.checkpoint = checkpoint | {"quant_method": METHODS.get(method, method)}
         self.hf_config: Any = None
         self.inventory = Inventory()
 
@@ -72,18 +85,20 @@ class Mxfp4MmConfig(QuantizationConfig):
         def rename(name: str) -> str:
             return hf_to_vllm_mapper.apply_list([name])[0] if "." in name and not name.startswith("re:") else name
 
-        self.checkpoint = renamed(self.checkpoint, rename)
+        self.checkpoint = renamed(self.checkpoint, rename, self.scheme.format.layer_fields)
         self.scheme = self.read_scheme()
 
     def read_scheme(self) -> Scheme:
         """`--hf-overrides '{"activation_bits": 8}'` replaces the checkpoint's mode."""
-        return read_scheme(self.checkpoint, getattr(self.hf_config, "activation_bits", None))
+        scheme = read_scheme(self.checkpoint, getattr(self.hf_config, "activation_bits", None), self.hf_config)
+        check_servable(scheme)
+        return scheme
 
     scheme = functools.cached_property(read_scheme)
 
     def get_name(self) -> str:
         """vLLM's loader takes gpt-oss's stacked experts only under its own name for them."""
-        stacked = self.scheme.method == GPT_OSS and getattr(self.hf_config, "model_type", None) == "gpt_oss"
+        stacked = self.scheme.format == gpt_oss.FORMAT and getattr(self.hf_config, "model_type", None) == "gpt_oss"
         return GPT_OSS_IN_VLLM if stacked else NAME
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
@@ -96,10 +111,6 @@ class Mxfp4MmConfig(QuantizationConfig):
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []
-
-    @property
-    def codes_name(self) -> str:
-        return "weight_packed" if self.scheme.method == COMPRESSED_TENSORS else "weight"
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         """vLLM imports this module at every start, so its layers and our methods are imported only here."""
@@ -115,13 +126,13 @@ class Mxfp4MmConfig(QuantizationConfig):
             parent, dot, name = prefix.rpartition(".")
             parts = [parent + dot + part for part in self.packed_modules_mapping.get(name, [name])]
             if bits := self.claim("linear", prefix, parts):
-                return Mxfp4MmLinearMethod(self.inventory, self.codes_name, prefix, bits)
+                return Mxfp4MmLinearMethod(self.inventory, self.scheme.format.codes, prefix, bits)
             return None if is_own_head else UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts):
             names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
             experts = 0, layer.moe_config.num_logical_experts - 1
             if bits := self.claim("expert", prefix, [f"{prefix}.{i}.{name}" for name in names for i in experts]):
-                return Mxfp4MmExpertsMethod(self.inventory, self.codes_name, layer, bits)
+                return Mxfp4MmExpertsMethod(self.inventory, self.scheme.format.codes, layer, bits)
         return None
 
     def claim(self, kind: str, prefix: str, parts: Iterable[str]) -> int | None:

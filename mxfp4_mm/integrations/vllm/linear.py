@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
-from mxfp4_mm.integrations.schemes import refusal
+from mxfp4_mm.integrations.checkpoints.scheme import refusal
 from mxfp4_mm.integrations.vllm.inventory import Inventory
 from mxfp4_mm.layer import MXFP4Linear
 from mxfp4_mm.warming import warm_up
