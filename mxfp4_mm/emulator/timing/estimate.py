@@ -33,7 +33,8 @@ def call_us(kernel_us: Iterable[float], machine: Machine = MI355X) -> float:
     return max(machine.empty_call_us, machine.call_us + first + sum(machine.next_launch_us + each for each in rest))
 
 
-def _play(work: list[tuple[Round, int]], machine: Machine) -> tuple[float, dict[Instruction, float]]:
+def play(work: list[tuple[Round, int]], machine: Machine) -> tuple[float, dict[Instruction, float]]:
+    """The microseconds that rounds take, each so many times, and the instructions that they went to."""
     total, spent = 0.0, defaultdict[Instruction, float](float)
     for each, times in work:
         cycles, by_code = simulate(each, machine)
@@ -52,7 +53,7 @@ class Estimate:
         order = np.arange(CUS)
         busiest = {int(np.lexsort((order, second, first))[-1]) for first, second in (loads, loads[::-1])}
         candidates = [rounds(record, cu) for cu in sorted(busiest)] if record.workgroups else [[]]
-        played = [(_play(work, MI355X), work) for work in candidates]
+        played = [(play(work, MI355X), work) for work in candidates]
         (self.kernel_us, self.us_by_instruction), self.work = max(played, key=lambda each: each[0][0])
 
     @cached_property
@@ -61,7 +62,7 @@ class Estimate:
         savings = {}
         for resource, (halved, doubled) in RESOURCES.items():
             better = {name: getattr(MI355X, name) * (2 if name in doubled else 0.5) for name in (*halved, *doubled)}
-            savings[resource] = self.kernel_us - _play(self.work, replace(MI355X, **better))[0]
+            savings[resource] = self.kernel_us - play(self.work, replace(MI355X, **better))[0]
         return dict(sorted(savings.items(), key=lambda item: -item[1]))
 
     @property

@@ -18,15 +18,12 @@ class _Memory:
 
     def __init__(self, work: Round, machine: Machine):
         self.machine = machine
-        traffic = Counter[bool]()
-        for wave in work.waves:
-            for step in wave.steps:
-                traffic[step.code.kind is Kind.LOAD] += step.traffic
+        loaded, stored = work.traffic
         # All CUs move their bytes at once, so this one's come no faster than the same share of everyone's.
         reading = work.chip.bytes_read / machine.memory_rate
-        self.per_byte_read = max(1 / machine.l1_fill_rate, reading / max(traffic[True], 1))
+        self.per_byte_read = max(1 / machine.l1_fill_rate, reading / max(loaded, 1))
         writing = work.chip.bytes_stored / machine.memory_rate
-        self.per_byte_written = max(1 / machine.l1_fill_rate, writing / max(traffic[False], 1))
+        self.per_byte_written = max(1 / machine.l1_fill_rate, writing / max(stored, 1))
         self.started = deque([0.0] * _QUEUED_REQUESTS)
         self.in_flight: deque[tuple[float, int]] = deque()
         self.bytes_in_flight = 0
@@ -58,9 +55,10 @@ class _Memory:
         return now, self.answered
 
 
-@dataclass
+@dataclass(slots=True)
 class _Wave:
     group: int
+    simd: int
     steps: list[Step]
     position: int = 0
     vmem: deque[tuple[float, Code]] = field(default_factory=deque)
@@ -71,56 +69,72 @@ class _Wave:
 def simulate(work: Round, machine: Machine) -> tuple[float, dict[Code, float]]:
     """The cycles that the round takes, and where its last wave spent them. A wait is charged to what it waited for."""
     memory = _Memory(work, machine)
-    waves = [_Wave(wave.group, wave.steps) for wave in work.waves]
+    waves = [_Wave(wave.group, wave.simd, wave.steps) for wave in work.waves]
     running = Counter(wave.group for wave in waves)
     at_barrier: dict[int, list[tuple[float, int]]] = {group: [] for group in running}
     ready = sorted((wave.turn * machine.dispatch, index) for index, wave in enumerate(work.waves))
     # With every CU multiplying, the chip cannot hold its peak rate.
     matrix_pass = max(machine.matrix_pass, machine.loaded_matrix_pass * work.chip.multiplying_cus / CUS)
     vector_free, matrix_free, lds_free, end, last = [0.0] * SIMDS, [0.0] * SIMDS, 0.0, 0.0, waves[0]
-    while ready:
-        began, index = heapq.heappop(ready)
-        wave, simd, now = waves[index], work.waves[index].simd, began
+    # Looking up a member of an enum takes as long as the rest of a step.
+    vector, scalar, matrix, lds, wait, barrier = (
+        Kind.VECTOR,
+        Kind.SCALAR,
+        Kind.MATRIX,
+        Kind.LDS,
+        Kind.WAIT,
+        Kind.BARRIER,
+    )
+    going_on: tuple[float, int] | None = None
+    while ready or going_on:
+        began, index = heapq.heappushpop(ready, going_on) if going_on else heapq.heappop(ready)
+        wave, now, going_on = waves[index], began, None
+        simd = wave.simd
         step = wave.steps[wave.position]
         wave.position += 1
         code = charged = step.code
         kind, issue = code.kind, machine.issue
-        if kind is Kind.VECTOR:
-            now = max(now + step.dependent * machine.dependent_issue, vector_free[simd])
+        if kind is vector:
+            if step.dependent:
+                now += machine.dependent_issue
+            if now < vector_free[simd]:
+                now = vector_free[simd]
             issue *= code.passes
             vector_free[simd] = now + issue
-        elif kind is Kind.SCALAR:
+        elif kind is scalar:
             issue *= code.passes
-        elif kind is Kind.MATRIX:
+        elif kind is matrix:
             now = max(now, matrix_free[simd])
             matrix_free[simd] = now + code.passes * matrix_pass
-        elif kind is Kind.LDS:
+        elif kind is lds:
             lds_free = max(now, lds_free) + step.accesses * machine.lds_pass
             wave.lgkm.append((lds_free + machine.lds_latency, code))
         elif kind is Kind.SCALAR_LOAD:
             wave.lgkm.append((now + (machine.scalar_latency if step.sharers else machine.l2_latency), code))
         elif kind is Kind.FENCE:
             now = max(now, memory.drained) + machine.memory_latency
-        elif kind is Kind.WAIT:
+        elif kind is wait:
             for queue, allowed in ((wave.vmem, code.vmcnt), (wave.lgkm, code.lgkmcnt)):
                 while len(queue) > allowed:
                     done, awaited = queue.popleft()
                     if done > now:
                         now, charged = done, awaited
-        elif kind is not Kind.BARRIER:
+        elif kind is not barrier:
             now, done = memory.request(now, step)
             wave.vmem.append((done, code))
         now += issue
         wave.spent[charged] += now - began
+        ended = wave.position == len(wave.steps)
+        if not ended and kind is not barrier:
+            going_on = now, index
+            continue
         waiting = at_barrier[wave.group]
-        if wave.position == len(wave.steps):
+        if ended:
             running[wave.group] -= 1
             if now > end:
                 end, last = now, wave
-        elif kind is Kind.BARRIER:
-            waiting.append((now, index))
         else:
-            heapq.heappush(ready, (now, index))
+            waiting.append((now, index))
         if waiting and len(waiting) == running[wave.group]:
             for arrived, index in waiting:
                 wave = waves[index]

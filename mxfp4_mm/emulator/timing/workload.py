@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -28,6 +29,13 @@ class Round:
 
     waves: list[Wave]
     chip: Footprint
+
+    @cached_property
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that go from L2 to the CU's L1, and those that go the other way."""
+        moving = [step for wave in self.waves for step in wave.steps if step.traffic]
+        loaded = sum(step.traffic for step in moving if step.code.kind is Kind.LOAD)
+        return loaded, sum(step.traffic for step in moving) - loaded
 
 
 def rounds(record: Record, cu: int) -> list[tuple[Round, int]]:
