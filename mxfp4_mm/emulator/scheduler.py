@@ -13,6 +13,7 @@ from .isa import Operation, Step, decode
 from .waves import State, Waves
 
 MAX_INSTRUCTIONS_PER_WAVE = 5_000_000
+_ASSERTION_PRINTERS = "__ockl_fprintf_stderr_begin", "__triton_assert_fail"  # Of Triton 3.6 and 3.8.
 
 
 class Program:
@@ -55,7 +56,7 @@ class Program:
 
     def _decode(self, pc: int) -> tuple[Operation, Step]:
         code = self.assembly.instructions
-        if "__ockl_fprintf_stderr_begin" in code[pc].text:
+        if any(printer in code[pc].text for printer in _ASSERTION_PRINTERS):
             # A failed assertion prints, then traps. Only the trap has the assertion's source line.
             trap = next((each for each in code[pc:] if each.text.startswith("s_trap")), None)
             raise EmulatorError("a tl.device_assert failed", trap)

@@ -1,5 +1,6 @@
 """What Triton's tutorials and people's entries use beyond loads, arithmetic and large MFMAs, against torch."""
 
+import handwritten
 import pytest
 import torch
 import triton
@@ -41,14 +42,24 @@ def arithmetic(X, Y, factor):
     tl.store(Y + 8 + i, tl.where(i < 3, x, factor))
 
 
-@pytest.mark.parametrize("flush", [False, True])
-def test_allow_flush_denorm(flush):
+@pytest.mark.parametrize("allowed", [False, True])
+def test_allow_flush_denorm(allowed):
     x, y = torch.tensor([3.0, 2.0**-126, 2.0**-127, 1.0]), torch.empty(3, 4)
-    with emulate():
-        arithmetic[(1,)](x, y, 0.5, allow_flush_denorm=flush)
+    with emulate() as launches:
+        arithmetic[(1,)](x, y, 0.5, allow_flush_denorm=allowed)
+    flush = ".amdhsa_float_denorm_mode_32 0" in launches[0].asm  # Triton 3.8 keeps denormals though it need not.
+    assert allowed or not flush
     assert y[0].tolist() == ([1.5, 0, 0, 0.5] if flush else (x / 2).tolist())
     assert y[1].tolist() == [6, 2.0**-125, 0 if flush else 2.0**-126, 2]
     assert torch.equal(y[2, :3], x[:3])
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(3, 2.0**-127), (0, 0)])
+def test_the_descriptor_says_whether_denormals_are_flushed(monkeypatch, mode, expected):
+    monkeypatch.setattr(handwritten, "DESCRIPTOR", f"{handwritten.DESCRIPTOR}.amdhsa_float_denorm_mode_32 {mode}")
+    x = torch.ones(128)
+    handwritten.run("v_mov_b32 v2, 0x800000; v_mul_f32 v2, 0.5, v2; global_store_dword v1, v2, s[2:3]", x, groups=1)
+    assert x.tolist() == [expected] * 128
 
 
 @triton.jit
