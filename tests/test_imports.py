@@ -47,7 +47,7 @@ def test_imports_point_down():
         for module in imported_modules(path):
             assert module[0] == own[0] or DEPTH[module[0]] > DEPTH[own[0]], (path, module)
             if module[0] == own[0] == "backends":
-                assert module[1] in (own[1], "common"), (path, module)
+                assert module[1] in (own[1], "common") or (own[1], module[1]) == ("hopper", "nvidia"), (path, module)
 
 
 def test_the_integrations_have_no_cycle_even_through_imports_inside_functions():

@@ -73,7 +73,7 @@ LOOP_COSTS = {
 
 def loop_costs(plan: HopperWgmmaPlan, bits: int) -> LoopCosts:
     if bits == 16:
-        return LOOP_COSTS["16 bits, gathered" if plan.gathers(bits) else "16 bits"]
+        return LOOP_COSTS["16 bits, gathered" if plan.source(bits) == "gathered" else "16 bits"]
     return LOOP_COSTS["fp8, long span" if plan.span(bits) > QUANTIZE_K else "fp8"]
 
 
@@ -90,14 +90,14 @@ def smooth_max(*bounds: Rows | float) -> Rows:
 def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
     """The time of one weight, for each of several M."""
     _, n, k, gpu, _, _, _, bits, *_ = problem
-    c, loop, resident = COSTS, loop_costs(plan, bits), plan.fused and not plan.gathers(bits)
+    c, loop, resident = COSTS, loop_costs(plan, bits), plan.source(bits) == "resident"
     down = np.ceil(m / plan.block_m)
     tiles, rows = down * ceil_div(n, plan.block_n), np.minimum(m, plan.block_m)
     waves = np.ceil(tiles / clusters_at_once(plan.split_k, gpu.processors))
     steps = plan.split_steps(k, bits) * plan.stage_k(bits) / 256
 
     step_kb = plan.block_n * 0.136 + (0 if resident else rows * (0.512 if bits == 16 else 0.26))
-    busy = 1 if plan.balanced else np.minimum(tiles * plan.split_k / gpu.processors, 1)
+    busy = 1 if plan.stream_k else np.minimum(tiles * plan.split_k / gpu.processors, 1)
     further_stages = 256 / plan.stage_k(bits) - 1
     step = smooth_max(
         loop.latency + loop.latency_row * plan.block_m,
@@ -115,7 +115,7 @@ def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
         read, written = 2e-6 * m * k, (2e-6 if bits == 16 else 1e-6) * m * k
         head = (c.quantize + c.quantize_mb * read + c.written_mb * written**2 / (written + c.l2_mb)) * (not plan.fused)
     total, ends = waves * tile + (waves - 1) * again, c.launch + head
-    if plan.balanced:
+    if plan.stream_k:
         stages, kb = plan.split_steps(k, bits), plan.block_m * (0.256 if bits == 8 else 0.512)
         share = np.ceil(tiles * stages / gpu.processors)
         total += (share / stages - waves) * steps * step

@@ -12,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
-from mxfp4_mm.backends.hopper.ptx import keep_loads_above
 from mxfp4_mm.backends.hopper.quads import (
     as_operand,
     decode_pairs,
@@ -21,6 +20,7 @@ from mxfp4_mm.backends.hopper.quads import (
     quantize_pairs,
     run_layout,
 )
+from mxfp4_mm.backends.nvidia.ptx import keep_loads_above
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, ceil_div
 

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from mxfp4_mm.backends.common.experts_schedule import experts_schedule
-from mxfp4_mm.backends.hopper.activations import hopper_quantize
 from mxfp4_mm.backends.hopper.costs import Rows, estimate
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan, hopper_lanes_gemm
+from mxfp4_mm.backends.hopper.prepare import hopper_quantize
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
 from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
 from mxfp4_mm.leaderboard.configs import Entry, Shape
@@ -51,7 +51,7 @@ DENSE_PLANS = [
         for rows in (8, 16, 24, 32, 40, 48, 64, 72, 96)
         for parts in (1, 2, 4)
     ),
-    *(HopperWgmmaPlan(block_m=rows, balanced=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 257, 8))),
+    *(HopperWgmmaPlan(block_m=rows, stream_k=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 257, 8))),
     *FEW_ROWS_PLANS,
 ]
 # The tallest tiles do better to read A as it lies.
@@ -70,7 +70,7 @@ EXPERTS_PLANS = [
 # Up to this many pairs in all. With few waves of tiles, a launch more costs less than the last wave's idle SMs.
 FEW_PAIRS_PLANS = [
     (12, HopperWgmmaPlan(block_m=8, fused=True, stages=6)),
-    (40, HopperWgmmaPlan(block_m=8, balanced=True, stages=6)),
+    (40, HopperWgmmaPlan(block_m=8, stream_k=True, stages=6)),
 ]
 WIDE_128, WIDE_144, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (128, 144, 160, 192))
 TALL_EXPERTS_PLANS = {
@@ -92,7 +92,7 @@ MOST_VARIANTS = 24  # that one weight has to compile
 
 
 def fits(plan: HopperWgmmaPlan, problem: Problem) -> bool:
-    return plan.arguments(problem.n, problem.k, problem.activation_bits) is not None
+    return plan.fits(problem.n, problem.k, problem.activation_bits)
 
 
 def fitting_plans(problem: Problem) -> list[HopperWgmmaPlan]:

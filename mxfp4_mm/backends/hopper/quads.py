@@ -9,8 +9,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.ptx import repeated
-from mxfp4_mm.backends.hopper.values import (
+from mxfp4_mm.backends.nvidia.ptx import repeated
+from mxfp4_mm.backends.nvidia.values import (
     halves_on_grid,
     pair_amax,
     pair_of_scale,

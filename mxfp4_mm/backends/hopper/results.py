@@ -1,26 +1,22 @@
 """What both of the wgmma kernel's epilogues do with sums: find those that must be computed again, round and store."""
 
-from typing import NamedTuple
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.exact import exact_sums
-from mxfp4_mm.backends.hopper.ptx import as_bits, as_float, compute, in_any_lane, reduce_warp, store_global
-from mxfp4_mm.backends.hopper.schedule import Work, expert_weights, source_row
-
-
-class Place(NamedTuple):
-    """A warpgroup's part of a tile, and this thread."""
-
-    tile_row: tl.tensor
-    rows: tl.tensor
-    n0: tl.tensor
-    expert: tl.tensor
-    turn: tl.tensor  # among the warpgroups that have these columns
-    warp: tl.tensor
-    lane: tl.tensor
+from mxfp4_mm.backends.hopper.work import Place, Work, expert_weights, source_row
+from mxfp4_mm.backends.nvidia.ptx import (
+    Pairs,
+    Sums,
+    Words,
+    as_bits,
+    as_float,
+    compute,
+    in_any_lane,
+    reduce_warp,
+    store_global,
+)
 
 
 @gluon.jit
@@ -30,19 +26,19 @@ def warp_column(place: Place) -> tl.tensor:
 
 
 @gluon.jit
-def load_addends(bias: tl.tensor, work: Work, place: Place, TILE: tl.constexpr) -> tl.tuple:
+def load_bias(place: Place, work: Work, config: tl.constexpr) -> Words:
     """The bias of the columns that this thread will finish. It is not widened yet, which would wait for the loads."""
-    addends: tl.tuple = ()
-    if bias is not None:
-        column = place.n0 + ((place.lane & 15) * 4 if TILE.splits else warp_column(place) + (place.lane >> 2))
-        for j in gl.static_range(4 if TILE.splits else 2):
-            at = gl.minimum(column + (j if TILE.splits else 16 * j), work.n - 1)
-            addends += (gl.load(bias + (place.expert * work.n + at)),)
+    addends: Words = ()
+    if work.bias is not None:
+        column = place.n0 + ((place.lane & 15) * 4 if config.splits else warp_column(place) + (place.lane >> 2))
+        for j in gl.static_range(4 if config.splits else 2):
+            at = gl.minimum(column + (j if config.splits else 16 * j), work.n - 1)
+            addends += (gl.load(work.bias + (place.expert * work.n + at)),)
     return addends
 
 
 @gluon.jit
-def spoiled_rows(sums: tl.tuple, work: Work, place: Place) -> tl.tuple:
+def spoiled_rows(sums: Sums, work: Work, place: Place) -> Words:
     """Bit i of each: this thread has a NaN in its even, or odd, row of the ith 8. Past the end, NaN is no fault."""
     mixed = sums[:4]
     for i in gl.static_range(4, len(sums), 8):  # One instruction looks at two sums. A false alarm costs little.
@@ -52,7 +48,7 @@ def spoiled_rows(sums: tl.tuple, work: Work, place: Place) -> tl.tuple:
     if in_any_lane(total != total):
         code: tl.constexpr = "{.reg .pred p; setp.nan.f32 p, $2, $2; @p or.b32 $0, $0, $3;}"
         rows, columns = place.rows - (place.lane & 3) * 2, work.n - place.n0 - warp_column(place) - (place.lane >> 2)
-        masks: tl.tuple = ()
+        masks: Words = ()
         for j in gl.static_range(4):
             found = gl.to_tensor(0)
             for i in gl.static_range(len(sums) // 4):
@@ -65,19 +61,18 @@ def spoiled_rows(sums: tl.tuple, work: Work, place: Place) -> tl.tuple:
 
 
 @gluon.jit
-def rows_to_redo(spoiled: tl.tuple, top: tl.tensor, place: Place) -> tl.tensor:
+def rows_to_redo(spoiled: Words, top: tl.tensor, place: Place) -> tl.tensor:
     """Bit r says that the warp has a NaN in row top + r. The others keep their sums, so a NaN changes no other row."""
     own = (spoiled[0] >> (top >> 3) & 1) + 2 * (spoiled[1] >> (top >> 3) & 1)
     return reduce_warp(own << (place.lane & 3) * 2, "or.b32")
 
 
 @gluon.jit
-def sums_again(inputs: tl.tuple, top: tl.tensor, work: Work, place: Place, TILE: tl.constexpr) -> tl.tuple:
+def sums_again(top: tl.tensor, work: Work, place: Place, config: tl.constexpr) -> Words:
     """The warp's sums of 8 rows, by the route that takes any scale."""
-    source, weights = inputs
-    row = source_row(work, place.tile_row, top + (place.lane >> 2), TILE)
+    row = source_row(work, place.tile_row, top + (place.lane >> 2), config)
     n = place.n0 + warp_column(place) + (place.lane >> 2)
-    return exact_sums(source, row, expert_weights(weights, place.expert, work), n, place.lane, place.turn, work, TILE)
+    return exact_sums(row, expert_weights(work, place.expert), n, place.lane, place.turn, work, config)
 
 
 @gluon.jit
@@ -86,23 +81,25 @@ def approximate(OPERATION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def gated(g: tl.tensor, u: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+def gated(g: tl.tensor, u: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """`apply_gate`, less the rescaling for subnormals that Triton puts around an exponential and a division."""
-    if float("inf") != GATE[0]:
-        g = gl.minimum(g, GATE[0], tl.PropagateNan.ALL)
-        u = as_float(compute("min.NaN.xorsign.abs.f32 $0, $1, $2;", (as_bits(u), as_bits(gl.to_tensor(GATE[0])))))
-    return (u + GATE[2]) * g * approximate("rcp", 1 + approximate("ex2", -1.4426950408889634 * GATE[1] * g))
+    LIMIT: tl.constexpr = config.gate[0]
+    ALPHA: tl.constexpr = config.gate[1]
+    OFFSET: tl.constexpr = config.gate[2]
+    if float("inf") != LIMIT:
+        g = gl.minimum(g, LIMIT, tl.PropagateNan.ALL)
+        u = as_float(compute("min.NaN.xorsign.abs.f32 $0, $1, $2;", (as_bits(u), as_bits(gl.to_tensor(LIMIT)))))
+    return (u + OFFSET) * g * approximate("rcp", 1 + approximate("ex2", -1.4426950408889634 * ALPHA * g))
 
 
 @gluon.jit
-def store_pairs(
-    out: tl.tensor, row: tl.tensor, column: tl.tensor, pairs: tl.tuple, n: tl.tensor, TILE: tl.constexpr
-) -> None:
-    """Neighbours in a row of the result, or in none if `row` is negative. A gate halves `column` and `n`."""
-    if TILE.gate is not None:
+def store_pairs(row: tl.tensor, column: tl.tensor, pairs: Pairs, work: Work, config: tl.constexpr) -> None:
+    """Neighbours in a row of the result, or in none if `row` is negative. A gate halves `column`."""
+    n = work.n
+    if config.gate is not None:
         column, n = column >> 1, n >> 1
-    out += row * n + column
-    RUN: tl.constexpr = min(TILE.run, 2 * len(pairs))
+    out = work.out + (row * n + column)
+    RUN: tl.constexpr = min(config.store_width, 2 * len(pairs))
     KIND: tl.constexpr = "v4.b32" if RUN == 8 else "v2.b32" if RUN == 4 else "b32"
     for i in gl.static_range(0, 2 * len(pairs), RUN):
         if RUN == 1:

@@ -4,34 +4,28 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.geometry import CONSUMERS_BARRIER, SUMS_PITCH
-from mxfp4_mm.backends.hopper.ptx import (
+from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, SUMS_PITCH
+from mxfp4_mm.backends.hopper.ptx import cluster_sync, in_block
+from mxfp4_mm.backends.hopper.results import gated, rows_to_redo, spoiled_rows, store_pairs, sums_again, warp_column
+from mxfp4_mm.backends.hopper.work import Place, Product, Work, result_row
+from mxfp4_mm.backends.nvidia.ptx import (
+    Pairs,
+    Sums,
+    Words,
     as_bits,
     as_float,
     barrier_sync,
-    cluster_sync,
-    in_block,
     load_shared,
     load_words,
     reduce_warp,
     special_register,
     store_words,
 )
-from mxfp4_mm.backends.hopper.results import (
-    Place,
-    gated,
-    rows_to_redo,
-    spoiled_rows,
-    store_pairs,
-    sums_again,
-    warp_column,
-)
-from mxfp4_mm.backends.hopper.schedule import Work, result_row
-from mxfp4_mm.backends.hopper.values import narrow_pair
+from mxfp4_mm.backends.nvidia.values import narrow_pair
 
 
 @gluon.jit
-def stage_sums(address: tl.tensor, sums: tl.tuple, rows: tl.tensor) -> None:
+def stage_sums(address: tl.tensor, sums: Sums, rows: tl.tensor) -> None:
     """This thread's four sums of 8 rows. Bits 0 and 1 of `rows` say whether its even and its odd row are wanted."""
     for j in gl.static_range(4):
         if rows >> j % 2 & 1 != 0:
@@ -39,15 +33,17 @@ def stage_sums(address: tl.tensor, sums: tl.tuple, rows: tl.tensor) -> None:
 
 
 @gluon.jit
-def add_parts(address: tl.tensor, bias: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def add_parts(address: tl.tensor, bias: Words, config: tl.constexpr) -> Sums:
     """Four neighbours in a row of the result."""
     parts: tl.tuple = ()
-    for rank in gl.static_range(TILE.split_k):
-        for turn in gl.static_range(TILE.interleave):
-            if TILE.split_k == 1:
-                parts += (load_shared(address + turn * TILE.block_m * SUMS_PITCH, 4),)
+    for rank in gl.static_range(config.split_k):
+        for turn in gl.static_range(config.interleave):
+            if config.split_k == 1:
+                parts += (load_shared(address + turn * config.block_m * SUMS_PITCH, 4),)
             else:
-                parts += (load_words(in_block(address, rank) + turn * TILE.block_m * SUMS_PITCH, 4, "shared::cluster"),)
+                parts += (
+                    load_words(in_block(address, rank) + turn * config.block_m * SUMS_PITCH, 4, "shared::cluster"),
+                )
     values: tl.tuple = ()
     for j in gl.static_range(4):
         value = as_float(parts[0][j])
@@ -59,38 +55,38 @@ def add_parts(address: tl.tensor, bias: tl.tuple, TILE: tl.constexpr) -> tl.tupl
 
 @gluon.jit
 def store_totals(
-    out: tl.tensor, staged: tl.tensor, reader: tl.tensor, bias: tl.tuple, work: Work, place: Place, TILE: tl.constexpr
+    staged: tl.tensor, reader: tl.tensor, bias: Words, work: Work, place: Place, config: tl.constexpr
 ) -> None:
     """The warpgroups that have these columns take 8 rows each in turn."""
-    PARTS: tl.constexpr = TILE.split_k * TILE.interleave
+    PARTS: tl.constexpr = config.split_k * config.interleave
     STRIDE: tl.constexpr = 8 * PARTS
-    AT_ONCE: tl.constexpr = min((TILE.block_m + STRIDE - 1) // STRIDE, max(8 // PARTS, 1))  # reads in flight
+    AT_ONCE: tl.constexpr = min((config.block_m + STRIDE - 1) // STRIDE, max(8 // PARTS, 1))  # reads in flight
     row, column = (place.warp & 3) * 2 + (place.lane >> 4), (place.lane & 15) * 4
     for i in range(8 * reader, place.rows, STRIDE * AT_ONCE):
         ready: tl.tuple = ()
         for j in gl.static_range(0, STRIDE * AT_ONCE, STRIDE):
             own = gl.minimum(i + j, place.rows - 1 & -8) + row
-            to = gl.where(i + j < place.rows, result_row(work, place.tile_row, own, TILE), -1)
-            ready += ((to, add_parts(staged + own * SUMS_PITCH + column * 4, bias, TILE)),)
+            to = gl.where(i + j < place.rows, result_row(work, place.tile_row, own, config), -1)
+            ready += ((to, add_parts(staged + own * SUMS_PITCH + column * 4, bias, config)),)
         for j in gl.static_range(AT_ONCE):
             to, x = ready[j]
-            if TILE.gate is None:
-                pairs: tl.tuple = narrow_pair(x[0], x[1], TILE.is_half), narrow_pair(x[2], x[3], TILE.is_half)
+            if config.gate is None:
+                pairs: Pairs = narrow_pair(x[0], x[1], config.is_half), narrow_pair(x[2], x[3], config.is_half)
             else:
-                pairs = (narrow_pair(gated(x[0], x[1], TILE.gate), gated(x[2], x[3], TILE.gate), TILE.is_half),)
-            store_pairs(out, to, place.n0 + column, pairs, work.n, TILE)
+                pairs = (narrow_pair(gated(x[0], x[1], config), gated(x[2], x[3], config), config.is_half),)
+            store_pairs(to, place.n0 + column, pairs, work, config)
 
 
 @gluon.jit
 def write_split_tile(
-    shared: tl.tensor, terms: tl.tuple, inputs: tl.tuple, out: tl.tensor, work: Work, place: Place, TILE: tl.constexpr
+    shared: tl.tensor, product: Product, bias: Words, place: Place, work: Work, config: tl.constexpr
 ) -> None:
-    sums, factors, bias = terms
+    sums, factors = product
     spoiled = spoiled_rows(sums, work, place)
-    barrier_sync(CONSUMERS_BARRIER, TILE.consumers)  # The sums take the place of the pipeline's stages.
-    staged = shared + (place.warp >> 2) * (TILE.block_m * SUMS_PITCH)
+    barrier_sync(CONSUMERS_BARRIER, config.consumers)  # The sums take the place of the pipeline's stages.
+    staged = shared + (place.warp >> 2) * (config.block_m * SUMS_PITCH)
     own = staged + (place.lane & 3) * (2 * SUMS_PITCH) + (warp_column(place) + (place.lane >> 2)) * 4
-    for row in gl.static_range(0, TILE.block_m, 8):
+    for row in gl.static_range(0, config.block_m, 8):
         scaled = [gl.fma(sums[row // 2 + j], factors[j // 2], 0.0) for j in (0, 1, 2, 3)]  # Adding 0 turns -0 into 0.
         stage_sums(own + row * SUMS_PITCH, scaled, 3)
     if reduce_warp(spoiled[0] | spoiled[1], "or.b32") != 0:
@@ -98,15 +94,15 @@ def write_split_tile(
             redo = rows_to_redo(spoiled, first, place)
             if redo != 0:
                 stage_sums(
-                    own + first * SUMS_PITCH, sums_again(inputs, first, work, place, TILE), redo >> (place.lane & 3) * 2
+                    own + first * SUMS_PITCH, sums_again(first, work, place, config), redo >> (place.lane & 3) * 2
                 )
-    staged -= place.turn * (TILE.block_m * SUMS_PITCH)
-    if TILE.split_k > 1:
+    staged -= place.turn * (config.block_m * SUMS_PITCH)
+    if config.split_k > 1:
         cluster_sync()
         store_totals(
-            out, staged, special_register("%cluster_ctarank") + TILE.split_k * place.turn, bias, work, place, TILE
+            staged, special_register("%cluster_ctarank") + config.split_k * place.turn, bias, work, place, config
         )
         cluster_sync()  # The others may still be reading this block's sums.
     else:
-        barrier_sync(CONSUMERS_BARRIER, TILE.consumers)
-        store_totals(out, staged, place.turn, bias, work, place, TILE)
+        barrier_sync(CONSUMERS_BARRIER, config.consumers)
+        store_totals(staged, place.turn, bias, work, place, config)

@@ -9,66 +9,80 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.geometry import CONSUMERS_BARRIER, STAGE_BARRIER, Tile, mbarrier, next_stage
+from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, STAGE_BARRIER
+from mxfp4_mm.backends.hopper.pipeline import (
+    Reader,
+    Writer,
+    advance_reader,
+    advance_writer,
+    await_free,
+    await_full,
+    mbarrier,
+)
 from mxfp4_mm.backends.hopper.ptx import (
-    as_bits,
-    as_float,
     await_flag,
-    barrier_arrive,
-    barrier_sync,
     bulk_copy,
-    divide,
     fence_async_proxy,
-    load_shared,
     mbarrier_arrive,
     mbarrier_expect,
-    mbarrier_wait,
     raise_flag,
+)
+from mxfp4_mm.backends.hopper.scheduler import Share
+from mxfp4_mm.backends.hopper.work import Place, Product, Work
+from mxfp4_mm.backends.nvidia.ptx import (
+    Sums,
+    Words,
+    as_bits,
+    as_float,
+    barrier_arrive,
+    barrier_sync,
+    divide,
+    load_shared,
     special_register,
     store_words,
 )
-from mxfp4_mm.backends.hopper.schedule import Share, Work
-from mxfp4_mm.backends.hopper.values import narrow_pair, widen_pair
+from mxfp4_mm.backends.nvidia.values import narrow_pair, widen_pair
 
 
 @gluon.constexpr_function
-def chunks(tile: Tile) -> tuple[int, int]:
-    """A thread's partial sums are this many vectors of 16 bytes, and this many of those come in one stage."""
-    vectors = tile.partial_bytes.value // (16 * tile.consumers.value)
-    stages = -(-vectors // (tile.stage_bytes.value // (16 * tile.consumers.value)))
-    return vectors, -(-vectors // stages)
+def vectors_a_stage(vectors: int, most: int) -> int:
+    """Of a thread's partial sums, in vectors of 16 bytes. They come in as few stages as hold them, and evenly."""
+    stages = -(-vectors // most)
+    return -(-vectors // stages)
 
 
 @gluon.jit
-def scaled(sums: tl.tuple, factors: tl.tuple) -> tl.tuple:
+def scaled(product: Product) -> Sums:
     """Each block takes its own base out of a row of weights."""
-    result: tl.tuple = ()
+    sums, factors = product
+    result: Sums = ()
     for i in gl.static_range(len(sums)):
         result += (sums[i] * factors[i // 2 % 2],)
     return result
 
 
 @gluon.jit
-def leave_sums(partials: tl.tensor, sums: tl.tuple, thread: tl.tensor, TILE: tl.constexpr) -> None:
+def leave_partials(product: Product, place: Place, work: Work, config: tl.constexpr) -> None:
     """With 8-bit activations they are rounded to bf16, which is far finer than those."""
-    words: tl.tuple = ()
+    partials, sums, thread = work.scratch + work.partials_start, scaled(product), 32 * place.warp + place.lane
+    words: Words = ()
     for i in gl.static_range(0, len(sums), 2):
         words += (
-            (narrow_pair(sums[i], sums[i + 1], False),) if TILE.bits == 8 else [as_bits(x) for x in sums[i : i + 2]]
+            (narrow_pair(sums[i], sums[i + 1], False),) if config.bits == 8 else [as_bits(x) for x in sums[i : i + 2]]
         )
     words += words[: len(words) % 4]
-    partials += special_register("%ctaid.x") * TILE.partial_bytes + 16 * thread
+    partials += special_register("%ctaid.x") * config.partial_bytes + 16 * thread
     for i in gl.static_range(0, len(words), 4):
-        store_words(partials + 4 * i * TILE.consumers, words[i : i + 4])
-    barrier_arrive(CONSUMERS_BARRIER, TILE.consumers + 32)
+        store_words(partials + 4 * i * config.consumers, words[i : i + 4])
+    barrier_arrive(CONSUMERS_BARRIER, config.consumers + 32)
 
 
 @gluon.jit
-def announce_sums(flags: tl.tensor, share: Share, work: Work, TILE: tl.constexpr) -> None:
+def announce_partials(share: Share, work: Work, config: tl.constexpr) -> None:
     """A warp with no other work waits until the stores have landed."""
     if divide(share.end, work.split_steps)[1] != 0:
-        barrier_sync(CONSUMERS_BARRIER, TILE.consumers + 32)
-        raise_flag(flags + 4 * special_register("%ctaid.x"))
+        barrier_sync(CONSUMERS_BARRIER, config.consumers + 32)
+        raise_flag(work.scratch + 4 * special_register("%ctaid.x"))
 
 
 @gluon.jit
@@ -80,50 +94,50 @@ def blocks_before(share: Share, work: Work) -> tl.tensor:
 
 
 @gluon.jit
-def fetch_sums(
-    shared: tl.tensor, sources: tl.tuple, position: tl.tuple, others: tl.tensor, warp: tl.tensor, TILE: tl.constexpr
-) -> tl.tuple:
+def fetch_partials(
+    shared: tl.tensor, writer: Writer, share: Share, warp: tl.tensor, work: Work, config: tl.constexpr
+) -> Writer:
     """The producer sends them through the pipeline, after the last step. The lowest block's are ready first."""
-    flags, partials = sources
-    stage, filled = position
-    CHUNK: tl.constexpr = 16 * TILE.consumers * chunks(TILE)[1]
+    others, partials = blocks_before(share, work), work.scratch + work.partials_start
+    VECTOR: tl.constexpr = 16 * config.consumers
+    CHUNK: tl.constexpr = VECTOR * vectors_a_stage(config.partial_bytes // VECTOR, config.smem.stage_bytes // VECTOR)
     for block in range(special_register("%ctaid.x") - others, special_register("%ctaid.x")):
         if warp & 3 == 3:
-            await_flag(flags + 4 * block)
-        for start in range(0, TILE.partial_bytes, CHUNK):
-            full, size = mbarrier(shared, stage, TILE), gl.minimum(TILE.partial_bytes - start, CHUNK)
-            if filled >= TILE.stages:
-                barrier_sync(STAGE_BARRIER + stage, TILE.consumers + 128)
+            await_flag(work.scratch + 4 * block)
+        for start in range(0, config.partial_bytes, CHUNK):
+            full, size = mbarrier(shared, writer.stage, config), gl.minimum(config.partial_bytes - start, CHUNK)
+            await_free(writer, config)
             if warp & 3 == 3:
                 mbarrier_expect(full, size)
-                bulk_copy(
-                    shared + stage * TILE.stage_bytes, partials + (block * TILE.partial_bytes + start), size, full
-                )
+                to = shared + writer.stage * config.smem.stage_bytes
+                bulk_copy(to, partials + (block * config.partial_bytes + start), size, full)
             mbarrier_arrive(full)
-            stage = next_stage(stage, 0, 1, TILE)[0]
-            filled += 1
-    return stage, filled
+            writer = advance_writer(writer, config)
+    return writer
 
 
 @gluon.jit
-def add_sums(
-    shared: tl.tensor, sums: tl.tuple, position: tl.tuple, others: tl.tensor, thread: tl.tensor, TILE: tl.constexpr
-) -> tl.tuple:
-    VECTORS: tl.constexpr = chunks(TILE)[0]
-    AT_ONCE: tl.constexpr = chunks(TILE)[1]
-    stage, phase = position
+def add_partials(
+    shared: tl.tensor, product: Product, reader: Reader, share: Share, place: Place, work: Work, config: tl.constexpr
+) -> Product:
+    VECTOR: tl.constexpr = 16 * config.consumers
+    VECTORS: tl.constexpr = config.partial_bytes // VECTOR
+    AT_ONCE: tl.constexpr = vectors_a_stage(VECTORS, config.smem.stage_bytes // VECTOR)
+    others, sums, thread = blocks_before(share, work), scaled(product), 32 * place.warp + place.lane
     for _ in range(others):
-        terms: tl.tuple = ()
+        terms: Sums = ()
         for first in gl.static_range(0, VECTORS, AT_ONCE):
-            mbarrier_wait(mbarrier(shared, stage, TILE), phase)
+            await_full(shared, reader, config)
             for i in gl.static_range(min(AT_ONCE, VECTORS - first)):
-                words = load_shared(shared + stage * TILE.stage_bytes + 16 * (thread + i * TILE.consumers), 4)
-                for j in gl.static_range(min((len(sums) - len(terms)) // (2 if TILE.bits == 8 else 1), 4)):
-                    values = widen_pair(words[j], False) if TILE.bits == 8 else (as_float(words[j]),)
+                words = load_shared(
+                    shared + reader.stage * config.smem.stage_bytes + 16 * (thread + i * config.consumers), 4
+                )
+                for j in gl.static_range(min((len(sums) - len(terms)) // (2 if config.bits == 8 else 1), 4)):
+                    values = widen_pair(words[j], False) if config.bits == 8 else (as_float(words[j]),)
                     for c in gl.static_range(len(values)):
                         terms += (sums[len(terms)] + values[c],)
             fence_async_proxy()
-            barrier_arrive(STAGE_BARRIER + stage, TILE.consumers + 128)
-            stage, phase = next_stage(stage, phase, 1, TILE)
+            barrier_arrive(STAGE_BARRIER + reader.stage, config.consumers + 128)
+            reader = advance_reader(reader, 1, config)
         sums = terms
-    return sums
+    return Product(sums, (gl.to_tensor(1.0), gl.to_tensor(1.0)))

@@ -26,14 +26,14 @@ WGMMA_PLANS = [
     HopperWgmmaPlan(block_m=16, block_n=64, interleave=3, split_k=4, fused=True),
     HopperWgmmaPlan(block_m=8, split_k=8, fused=True),
     HopperWgmmaPlan(block_m=8, block_n=64, fused=True),
-    HopperWgmmaPlan(block_m=136, balanced=True),
+    HopperWgmmaPlan(block_m=136, stream_k=True),
 ]
 # Those with totals in bfloat16 for 8 bits, and the shorter stages. With 16 bits, the fused ones read A as it lies.
 WIDER_PLANS = [
     *((plan, bits) for plan in WGMMA_PLANS for bits in (8, 16)),
     *((HopperWgmmaPlan(block_m=256), bits) for bits in (8, 16)),
     (HopperWgmmaPlan(block_m=160, block_n=192), 8),
-    (HopperWgmmaPlan(block_m=256, balanced=True), 8),
+    (HopperWgmmaPlan(block_m=256, stream_k=True), 8),
     (HopperWgmmaPlan(block_m=256, fused=True), 16),
     (HopperWgmmaPlan(block_m=136, block_n=192, fused=True), 16),
     (HopperWgmmaPlan(block_m=24, block_n=64, interleave=2, split_k=2, fused=True), 16),
@@ -193,8 +193,8 @@ def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
         (HopperWgmmaPlan(block_m=160, block_n=192), 8),
         (HopperWgmmaPlan(block_m=192, block_n=192), 16),
         (HopperWgmmaPlan(block_m=16, stages=6), 16),
-        (HopperWgmmaPlan(block_m=8, balanced=True, stages=6), 8),
-        (HopperWgmmaPlan(block_m=64, balanced=True), 4),
+        (HopperWgmmaPlan(block_m=8, stream_k=True, stages=6), 8),
+        (HopperWgmmaPlan(block_m=64, stream_k=True), 4),
         (HopperWgmmaPlan(block_m=32, fused=True), 16),
         (HopperWgmmaPlan(block_m=8, fused=True), 8),
         (HopperWgmmaPlan(block_m=8, block_n=192, split_k=2, fused=True), 16),

@@ -88,17 +88,11 @@ def test_the_tuner_has_candidates_that_fit_a_grid(shape):
     assert all(min(launch.grid) >= 1 for plan in plans for launch in plan.prepare(problem).steps)
 
 
-def test_any_plan_can_be_pinned_in_an_upload():
-    plans = HOPPER_BACKEND.contenders(Problem(640, 4608, 7168, H100))
-    assert any(plan.balanced for plan in plans)
-    assert not any("stream" in str(plan.entry()) for plan in plans)
-
-
 def test_tiles_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="'interleave' of the hopper_wgmma kernel"):
         HopperWgmmaPlan(block_m=16, interleave=2)
-    with pytest.raises(ValueError, match="'balanced' of the hopper_wgmma kernel"):
-        HopperWgmmaPlan(block_m=16, fused=True, balanced=True)
+    with pytest.raises(ValueError, match="'stream_k' of the hopper_wgmma kernel"):
+        HopperWgmmaPlan(block_m=16, fused=True, stream_k=True)
     with pytest.raises(ValueError, match="'share' of the hopper_lanes kernel"):
         HopperLanesPlan(block_m=16, block_n=16, warps=8, share=2)
     with pytest.raises(ValueError, match="does not fit in an SM with K = 65536"):

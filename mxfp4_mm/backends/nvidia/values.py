@@ -1,4 +1,4 @@
-"""MXFP4 values as pairs of bf16 in a register, for Hopper's tensor cores, which have no FP4.
+"""MXFP4 values as pairs of bf16 in a register, for tensor cores that have no FP4.
 
 MXFP4 reaches beyond bf16's largest value, and bf16's subnormals reach below MXFP4's smallest. So A is held at 2^-1 of
 its value and B at 2^-5, where every value is exact. The functions work on a tile or on one thread's scalars.
@@ -8,9 +8,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.ptx import as_float, compute, permute_bytes, repeated
+from mxfp4_mm.backends.nvidia.ptx import Pairs, as_float, compute, permute_bytes, repeated
 
 BOTH_EXPONENTS = gl.constexpr(0x00800080)  # e times this is 2^(e - 127) in both halves of a register.
+# An E2M1 value times 2^s is exact in E5M2 for s from -15 to 13.
+LEAST_SHIFT, GREATEST_SHIFT = gl.constexpr(-15), gl.constexpr(13)
 
 # With a code's sign at bit 15 and its magnitude at bits 8 to 6, a bf16 reads as 2^-126 of the code's value: E2M1's
 # subnormal lands on a subnormal. One pair of shifts places two codes in each half, the second of them 4 bits too low.
@@ -89,15 +91,15 @@ def halves_on_grid(pairs: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def spread_nibbles(words: tl.tensor) -> tl.tuple:
+def spread_nibbles(words: tl.tensor) -> Pairs:
     """Pair j holds codes j and j + 4 of a word, at 2^-126 of their values."""
     return gl.inline_asm_elementwise(SPREAD_NIBBLES, "=&r,=&r,=&r,=&r,r", [words], repeated(gl.int32, 4), True, 1)
 
 
 @gluon.jit
-def paired_as_spread(pairs: tl.tuple) -> tl.tuple:
+def paired_as_spread(pairs: Pairs) -> Pairs:
     """Pair 4w + j of the result holds elements 8w + j and 8w + j + 4, as `spread_nibbles` leaves the weights."""
-    result: tl.tuple = ()
+    result: Pairs = ()
     for i in gl.static_range(len(pairs)):
         low, high = pairs[i // 4 * 4 + i % 4 // 2], pairs[i // 4 * 4 + i % 4 // 2 + 2]
         result += (permute_bytes(low, high, 0x7632 if i % 2 else 0x5410),)
