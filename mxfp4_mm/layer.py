@@ -1,6 +1,7 @@
 """The two layers and the experts' gate. Pickles, and torch.load's safe classes, know them by this module's name."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
@@ -11,10 +12,9 @@ from torch import nn
 from mxfp4_mm.formats.checkpoint import GROUP_BYTES, plain_codes, plain_pair
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype
-from mxfp4_mm.nn.activations import autocast, autocast_dtype, checked_bits, needs_operator
-from mxfp4_mm.nn.experts_op import MAX_EXPERTS, checked_operands, experts_op
+from mxfp4_mm.nn.activations import autocast, autocast_dtype, checked_bits
+from mxfp4_mm.nn.experts_op import MAX_EXPERTS, checked_operands, first_half, run_experts, second_half
 from mxfp4_mm.nn.functional import shuffled_linear
-from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import Layout, interleave
 from mxfp4_mm.nn.module import PackedModule, Slot, checked_size
 from mxfp4_mm.nn.parameters import PackedParameter, plain
@@ -134,7 +134,13 @@ class SwiGLU:
         return cls(interleaved=True, limit=7.0, alpha=1.702, offset=1.0)
 
 
+Gate = Callable[[torch.Tensor], torch.Tensor]  # Any other: [rows, 2I] to [rows, I], each row by itself.
 PLAIN_GATE = SwiGLU()
+
+
+def is_in_halves(gate: SwiGLU | Gate) -> bool:
+    """Whether the kernels need gate_up's rows in another order than they come in."""
+    return isinstance(gate, SwiGLU) and not gate.interleaved
 
 
 class MXFP4Experts(PackedModule):
@@ -157,7 +163,7 @@ class MXFP4Experts(PackedModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = torch.bfloat16,
         *,
-        gate: SwiGLU = PLAIN_GATE,
+        gate: SwiGLU | Gate = PLAIN_GATE,
         activation_bits: int,
     ) -> None:
         super().__init__()
@@ -181,7 +187,7 @@ class MXFP4Experts(PackedModule):
         gate_up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
         *,
-        gate: SwiGLU = PLAIN_GATE,
+        gate: SwiGLU | Gate = PLAIN_GATE,
         activation_bits: int,
     ) -> Self:
         """A layer from a checkpoint's stacks: gate_up of [E, 2I, H] elements and down of [E, H, I]."""
@@ -203,16 +209,26 @@ class MXFP4Experts(PackedModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gate":
-            if not isinstance(value, SwiGLU):
-                raise TypeError(f"gate must be an mxfp4_mm.SwiGLU, got {type(value).__name__}")
-            if value.interleaved != getattr(self, "gate", value).interleaved:
-                raise ValueError("gate.interleaved cannot change, as the weights were packed by it: make a new layer")
+            if isinstance(value, type) or not (isinstance(value, SwiGLU) or callable(value)):
+                raise TypeError(f"gate must be an mxfp4_mm.SwiGLU, a function or a module, got {value!r}")
+            if hasattr(self, "gate"):
+                if is_in_halves(value) != is_in_halves(self.gate):
+                    raise ValueError(
+                        "gate.interleaved cannot change, nor can a SwiGLU in halves trade places with "
+                        "another kind of gate, as the weights were packed by it: make a new layer"
+                    )
+                del self.gate  # torch lets only a module replace a module.
         super().__setattr__(name, value)
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether gate_up's rows are known to be g and u in turn, for a checkpoint that stores them apart."""
+        return getattr(self.gate, "interleaved", False)
 
     def _slot(self, key: str) -> Slot:
         e, h, i = self.num_experts, self.hidden_size, self.intermediate_size
         first = key.startswith("gate_up")
-        layout = Layout(scales=key.endswith("scales"), halves=first and not self.gate.interleaved)
+        layout = Layout(scales=key.endswith("scales"), halves=first and is_in_halves(self.gate))
         shape = (e, 2 * i, h // GROUP_SIZE) if first else (e, h, i // GROUP_SIZE)
         return Slot(layout, shape if layout.scales else (*shape, GROUP_BYTES), f"_{key}")
 
@@ -220,21 +236,30 @@ class MXFP4Experts(PackedModule):
         up_bias, down_bias = self._bias("gate_up_proj_bias"), self._bias("down_proj_bias")
         if isinstance(x, torch.Tensor) and (dtype := autocast_dtype(x)) is not None:
             x, up_bias, down_bias = autocast(x, dtype), autocast(up_bias, dtype), autocast(down_bias, dtype)
-        if up_bias is not None and not self.gate.interleaved:
+        if up_bias is not None and is_in_halves(self.gate):
             up_bias = interleave(up_bias)
         up, up_scales, down, down_scales = map(self._packed, self._keys)
         return checked_operands(ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias))
 
-    def _kernel_gate(self) -> GateConstants:
-        return (math.inf if self.gate.limit is None else self.gate.limit, self.gate.alpha, self.gate.offset)
+    def _kernel_gate(self) -> GateConstants | None:
+        """None for a gate that the kernels lack."""
+        if not isinstance(gate := self.gate, SwiGLU):
+            return None
+        return (math.inf if gate.limit is None else gate.limit, gate.alpha, gate.offset)
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k] and [T, k] to a new [T, H]. An id of -1 adds nothing; any other bad id makes its row NaN."""
-        operands, gate = self._operands(x, topk_ids, topk_weights), self._kernel_gate()
-        wants_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-        if wants_grad or needs_operator(x):
-            return experts_op(*operands, *gate, self.activation_bits)
-        return gemm.experts(operands, self.intermediate_size, gate, self.activation_bits)
+        operands, inner, bits = self._operands(x, topk_ids, topk_weights), self.intermediate_size, self.activation_bits
+        if not isinstance(self.gate, SwiGLU):
+            operands = second_half(operands, self.gate(run_experts(first_half(operands), inner, None, bits)))
+        return run_experts(operands, inner, self._kernel_gate(), bits)
+
+    def _calls(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> list[ExpertOperands]:
+        """The operands of each call that `forward` makes, to compile for. The gate's result is left uninitialised."""
+        operands = self._operands(x, ids, weights)
+        if isinstance(self.gate, SwiGLU):
+            return [operands]
+        return [first_half(operands), second_half(operands, x.new_empty(ids.numel(), self.intermediate_size))]
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "gate", "activation_bits"

@@ -36,8 +36,11 @@ def compile_experts(layer: MXFP4Experts, dtype: torch.dtype, top_k: int, m: int)
     for ids in (torch.int32, torch.int64):
         for weights in (dtype, torch.float32):
             with torch.autocast(x.device.type, dtype):  # For the biases.
-                operands = layer._operands(x, empty(m, top_k, dtype=ids), empty(m, top_k, dtype=weights))
-            gemm.experts(operands, layer.intermediate_size, layer._kernel_gate(), layer.activation_bits, dry_run=True)
+                calls = layer._calls(x, empty(m, top_k, dtype=ids), empty(m, top_k, dtype=weights))
+            for operands in calls:
+                gemm.experts(
+                    operands, layer.intermediate_size, layer._kernel_gate(), layer.activation_bits, dry_run=True
+                )
 
 
 def checked_top_k(module: nn.Module, top_k: int | None) -> int:

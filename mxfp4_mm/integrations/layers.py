@@ -1,16 +1,25 @@
 """The layers that ours can replace: nn.Linear, and transformers' Conv1D and stacked experts, known by their form."""
 
+import contextlib
+import copy
+import functools
+import inspect
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
+from mxfp4_mm.formats.layouts import shuffled_codes_shape
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.layer import MXFP4Experts, MXFP4Linear, SwiGLU
+from mxfp4_mm.nn.experts_op import MAX_EXPERTS, MAX_TOP_K
 from mxfp4_mm.nn.quantize import quantize
 
 Layer = MXFP4Linear | MXFP4Experts
 EXPERT_WEIGHTS, EXPERT_BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
+TOP_K_FIELDS = ("num_experts_per_tok", "moe_topk", "top_k_experts")
+PRODUCT_NAMES = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul", "super", "forward"}
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -35,36 +44,90 @@ def matrices(module: Any) -> list[torch.Tensor]:
     return [weight.mT if module.is_transposed else weight for weight in (module.gate_up_proj, module.down_proj)]
 
 
-def gate_of(experts: Any) -> SwiGLU | None:
-    """The gate that gives what the module's own does. Models name its constants, and none names its formula."""
+class ModelGate:
+    """The gate of transformers' experts, run by a copy of them that has no weights. Pickles know it by this name."""
+
+    def __init__(self, experts: Any) -> None:
+        self.experts = copy.deepcopy(experts, {id(weight): None for weight in experts.parameters()})
+        self.interleaved = not experts.is_concatenated
+
+    def __call__(self, gate_up: torch.Tensor) -> torch.Tensor:
+        return self.experts._apply_gate(gate_up)
+
+    def __repr__(self) -> str:
+        return f"ModelGate({type(self.experts).__name__})"
+
+
+def gate_of(experts: Any) -> SwiGLU | ModelGate:
+    """A SwiGLU if one gives what the module's own gate does. Models name its constants, and none names its formula."""
     limit = getattr(experts, "limit", getattr(experts, "swiglu_limit", None))
     alpha = getattr(experts, "alpha", getattr(experts, "swiglu_alpha", 1.0))
     limit, interleaved = None if limit == torch.inf else limit, not experts.is_concatenated
     values = torch.tensor([-300, -20, -3, -0.5, 0.25, 1, 2.5, 6, 20, 300], dtype=torch.float64, device="cpu")
     pairs = torch.cartesian_prod(values, values)
-    given = experts._apply_gate((pairs if interleaved else pairs.T).reshape(1, -1).clone()).flatten()
-    g, u = pairs.T
-    if limit is not None:
-        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
-    for offset in (0.0, 1.0):
-        if torch.allclose(given, (u + offset) * g * torch.sigmoid(alpha * g)):
-            return SwiGLU(interleaved=interleaved, limit=limit, alpha=alpha, offset=offset)
-    return None
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # Another gate may not take this width.
+        given = experts._apply_gate((pairs if interleaved else pairs.T).reshape(1, -1).clone()).flatten()
+        g, u = pairs.T
+        if limit is not None:
+            g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+        for offset in (0.0, 1.0):
+            if torch.allclose(given, (u + offset) * g * torch.sigmoid(alpha * g)):
+                return SwiGLU(interleaved=interleaved, limit=limit, alpha=alpha, offset=offset)
+    return ModelGate(experts)
+
+
+def top_k_of(experts: nn.Module) -> int | None:
+    """The most experts that the model's config gives a token."""
+    counts = [getattr(getattr(experts, "config", None), field, None) for field in TOP_K_FIELDS]
+    count = next(filter(None, counts), None)
+    return max(count) if isinstance(count, list | tuple) else count
+
+
+@functools.cache
+def only_multiplies(kind: type) -> bool:
+    """Whether a subclass's forward names nothing that could make it differ, and agrees with nn.Linear on a sample."""
+    for base in (base for base in kind.__mro__ if issubclass(base, nn.Linear)):
+        code = getattr(inspect.unwrap(base.forward), "__code__", None)
+        if code is None or code.co_argcount + code.co_kwonlyargcount != 2 or not set(code.co_names) <= PRODUCT_NAMES:
+            return False
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = torch.randn(3, 32, 32, generator=generator, dtype=torch.float64, device="cpu")
+    sample = nn.Linear(32, 32, device="meta")
+    sample.__class__, sample.weight, sample.bias = kind, nn.Parameter(weight), nn.Parameter(bias[0])
+    try:
+        result = sample.forward(x)
+    except (RuntimeError, IndexError):
+        return False
+    return isinstance(result, torch.Tensor) and result.shape == x.shape and result.allclose(x @ weight.T + bias[0])
 
 
 def obstacle(module: nn.Module) -> str | None:
     """Why no layer of ours computes what this dense layer or stack of experts does."""
-    if isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward:
-        return f"{type(module).__name__} has a forward of its own"
-    if not is_dense(module):
-        names = {name for name, _ in module.named_parameters()}
-        if not hasattr(module, "_apply_gate") or names not in ({*EXPERT_WEIGHTS}, {*EXPERT_WEIGHTS, *EXPERT_BIASES}):
-            return f"{type(module).__name__} is not a stack of gated experts with transformers' common interface"
-        if gate_of(module) is None:
-            return f"the gate of {type(module).__name__} is not SwiGLU"
+    kind: type = type(module)
+    names = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    if is_dense(module):
+        if isinstance(module, nn.Linear) and not only_multiplies(kind):
+            return f"{kind.__name__} has a forward of its own"
+        if names - {"weight", "bias"} or "weight" not in names:
+            return f"{kind.__name__} holds other tensors than a weight and a bias"
+    elif (
+        not hasattr(module, "_apply_gate")
+        or names not in ({*EXPERT_WEIGHTS}, {*EXPERT_WEIGHTS, *EXPERT_BIASES})
+        or getattr(module, "has_post_expert_norm", False)
+    ):
+        return f"{kind.__name__} is not a stack of gated experts with transformers' common interface"
+    elif (count := len(matrices(module)[0])) > MAX_EXPERTS:
+        return f"it has {count} experts, and the limit is {MAX_EXPERTS}"
+    elif (top_k := top_k_of(module) or 0) > MAX_TOP_K:
+        return f"a token takes {top_k} of its experts, and the limit is {MAX_TOP_K}"
     for weight in matrices(module):
-        if weight.shape[-1] % GROUP_SIZE:
-            return f"it has {weight.shape[-1]} input features, which is not a multiple of 32"
+        n, k = weight.shape[-2:]
+        if k % GROUP_SIZE:
+            return f"it has {k} input features, which is not a multiple of 32"
+        if not weight.numel():
+            return "its weight is empty"
+        if math.prod(shuffled_codes_shape(n, k)) >= 2**31:
+            return f"its packed weight, {n} by {k}, would not be under 2 GiB"
     return None
 
 
@@ -76,7 +139,6 @@ def empty_layer(module: Any, activation_bits: int, dtype: torch.dtype) -> Layer:
         vars(layer)["was_conv1d"] = is_conv1d(module)  # Other tools cannot read such a layer from a checkpoint.
         return layer
     bias, gate = hasattr(module, EXPERT_BIASES[0]), gate_of(module)
-    assert gate is not None
     return MXFP4Experts(shape[0], shape[1], shape[2], bias, "meta", dtype, gate=gate, activation_bits=activation_bits)
 
 

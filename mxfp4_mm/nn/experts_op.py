@@ -1,31 +1,42 @@
 """The mixture of experts as a torch operator, and the checks of its arguments."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype, check_tensor
-from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, checked_bits
+from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, checked_bits, needs_operator
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import Layout
 from mxfp4_mm.nn.op import backward, remember_shapes
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES
-from mxfp4_mm.runtime.problem import ExpertOperands
+from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 16
 
 
+def sizes_of(up: Any, down: Any) -> tuple[int, int, int]:
+    """E, H and I, from either stack of codes."""
+    if up is None:
+        return down.shape[0], down.shape[1], 2 * down.shape[2]
+    return up.shape[0], 2 * up.shape[2], up.shape[1] // 2
+
+
 def checked_operands(operands: ExpertOperands) -> ExpertOperands:
-    """The operands made contiguous, for stacks that a layer has packed."""
+    """The operands made contiguous, for stacks that a layer has packed. Without gate_up, x is the gate's result."""
     x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias = operands
-    experts, n, width = up.shape
+    experts, hidden, intermediate = sizes_of(up, down)
     check_dtype("x", x, ACTIVATION_DTYPES)
     shape, device = x.shape, x.device
-    if len(shape) != 2 or shape[1] != 2 * width:
-        raise ValueError(f"x must be [tokens, {2 * width}], got shape {list(shape)}")
+    if up is None:
+        check_tensor("the gate's result", x, ACTIVATION_DTYPES, (ids.numel(), intermediate), device)
+        shape = ids.shape
+    elif len(shape) != 2 or shape[1] != hidden:
+        raise ValueError(f"x must be [tokens, {hidden}], got shape {list(shape)}")
     for stack in (up, up_scales, down, down_scales):
-        if stack.device != device:
+        if stack is not None and stack.device != device:
             raise ValueError(f"x and the weights must be on the same device, got {device} and {stack.device}")
     check_dtype("topk_ids", ids, (torch.int32, torch.int64))
     routes = ids.shape
@@ -36,10 +47,10 @@ def checked_operands(operands: ExpertOperands) -> ExpertOperands:
     check_tensor("topk_weights", weights, (*FLOAT_DTYPES, torch.float64), routes, device)
     weights = (weights.float() if weights.dtype == torch.float64 else weights).contiguous()
     if up_bias is not None:
-        check_tensor("gate_up_proj_bias", up_bias, (x.dtype,), (experts, n), device)
+        check_tensor("gate_up_proj_bias", up_bias, (x.dtype,), (experts, 2 * intermediate), device)
         up_bias = up_bias.contiguous()
     if down_bias is not None:
-        check_tensor("down_proj_bias", down_bias, (x.dtype,), (experts, 2 * width), device)
+        check_tensor("down_proj_bias", down_bias, (x.dtype,), (experts, hidden), device)
         down_bias = down_bias.contiguous()
     x, ids = x.contiguous(), ids.contiguous()
     return ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias)
@@ -50,37 +61,59 @@ def experts_op(
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    up: torch.Tensor,
-    up_scales: torch.Tensor,
+    up: torch.Tensor | None,
+    up_scales: torch.Tensor | None,
     up_bias: torch.Tensor | None,
-    down: torch.Tensor,
-    down_scales: torch.Tensor,
+    down: torch.Tensor | None,
+    down_scales: torch.Tensor | None,
     down_bias: torch.Tensor | None,
-    limit: float,
-    alpha: float,
-    offset: float,
+    gate: Sequence[float] | None,
     activation_bits: int,
 ) -> torch.Tensor:
-    """A saved graph can pass it anything, so it checks the stacks too."""
-    if up.ndim != 3 or up.shape[1] % 64 or up.shape[2] % 16 or not up.numel() or len(up) > MAX_EXPERTS:
-        raise ValueError(f"up must be [E, 2I, H/2], with H and I multiples of 32, got shape {list(up.shape)}")
-    e, h, i = len(up), 2 * up.shape[2], up.shape[1] // 2
-    for name, stack, shape in (
-        ("up", up, (e, 2 * i, h // 2)),
-        ("up_scales", up_scales, Layout(scales=True).packed_shape((e, 2 * i, h // GROUP_SIZE))),
-        ("down", down, (e, h, i // 2)),
-        ("down_scales", down_scales, Layout(scales=True).packed_shape((e, h, i // GROUP_SIZE))),
-    ):
-        check_tensor(name, stack, (torch.uint8,), shape, x.device)
-        if not stack.is_contiguous() or stack.data_ptr() % 16:
-            raise ValueError(f"{name} must be contiguous and 16-byte aligned")
+    """Both stacks with SwiGLU's constants, or one alone. A saved graph can pass it anything, so it checks them too."""
+    stacks = [stack for stack in (up, down) if stack is not None]
+    if len(stacks) != (1 if gate is None else 2) or any(stack.ndim != 3 for stack in stacks):
+        raise ValueError("up and down must have three dimensions, and come both with a gate or one alone")
+    e, h, i = sizes_of(up, down)
+    if h % GROUP_SIZE or i % GROUP_SIZE or not (h and i and 1 <= e <= MAX_EXPERTS):
+        raise ValueError(f"H and I must be multiples of 32 and E at most {MAX_EXPERTS}, got {h}, {i} and {e}")
+    for name, codes, scales, n, k in (("up", up, up_scales, 2 * i, h), ("down", down, down_scales, h, i)):
+        if codes is not None:
+            check_stack(name, codes, (e, n, k // 2), x.device)
+            check_stack(f"{name}_scales", scales, Layout(scales=True).packed_shape((e, n, k // GROUP_SIZE)), x.device)
     operands = checked_operands(ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias))
-    return gemm.experts(operands, i, (limit, alpha, offset), checked_bits(activation_bits))
+    return gemm.experts(
+        operands, i, None if gate is None else (gate[0], gate[1], gate[2]), checked_bits(activation_bits)
+    )
+
+
+def check_stack(name: str, stack: Any, shape: tuple[int, ...], device: torch.device) -> None:
+    check_tensor(name, stack, (torch.uint8,), shape, device)
+    if not stack.is_contiguous() or stack.data_ptr() % 16:
+        raise ValueError(f"{name} must be contiguous and 16-byte aligned")
 
 
 @experts_op.register_fake
-def _(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x.new_empty(x.shape)
+def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stacks: Any) -> torch.Tensor:
+    up, _, _, down, *_ = stacks
+    return x.new_empty(ids.numel(), up.shape[1]) if down is None else x.new_empty(ids.shape[0], down.shape[1])
 
 
 experts_op.register_autograd(backward, setup_context=remember_shapes)
+
+
+def run_experts(operands: ExpertOperands, intermediate: int, gate: GateConstants | None, bits: int) -> torch.Tensor:
+    wants_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+    if wants_grad or needs_operator(operands.x):
+        return experts_op(*operands, gate, bits)
+    return gemm.experts(operands, intermediate, gate, bits)
+
+
+def first_half(operands: ExpertOperands) -> ExpertOperands:
+    return ExpertOperands(*operands[:6], None, None, None)
+
+
+def second_half(operands: ExpertOperands, gated: torch.Tensor) -> ExpertOperands:
+    x, ids, weights, _, _, _, down, down_scales, down_bias = operands
+    check_tensor("the gate's result", gated, FLOAT_DTYPES, (ids.numel(), 2 * down.shape[2]), x.device)
+    return ExpertOperands(gated.to(x.dtype).contiguous(), ids, weights, None, None, None, down, down_scales, down_bias)

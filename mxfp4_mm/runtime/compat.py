@@ -120,5 +120,10 @@ def writes_an_argument(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that torch.compile was given, or else this one."""
+    return getattr(module, "_orig_mod", module)
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -204,6 +205,21 @@ def test_the_gate_is_read_from_the_model(family, name, gate):
     modeling = getattr(getattr(transformers.models, family), f"modeling_{family}")
     with torch.device("meta"):
         assert gate_of(getattr(modeling, name)(transformers.AutoConfig.for_model(family))) == gate
+
+
+def test_experts_with_another_gate_convert_compile_pickle_and_save(tmp_path):
+    model, twin = (tiny("mixtral", hidden_act="gelu", initializer_range=0.1) for _ in range(2))
+    assert len(convert(model).converted) == 10
+    ours, theirs = (each.model.layers[0].mlp.experts for each in (model, twin))
+    for weight in theirs.parameters():
+        weight.copy_(rounded(weight, 4))
+    call = torch.randn(12, 64).bfloat16(), TOKENS.T % 4, torch.rand(12, 2)
+    assert error(ours(*call), theirs(*call)) < 0.01
+    assert torch.equal(torch.compile(ours, fullgraph=True, backend="aot_eager")(*call), ours(*call))
+    pickled = pickle.dumps(ours)
+    assert torch.equal(pickle.loads(pickled)(*call), ours(*call)) and len(pickled) < theirs.gate_up_proj.nbytes
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(mxfp4_mm.from_pretrained(tmp_path)), logits(model))
 
 
 def run(code, *arguments):

@@ -254,7 +254,6 @@ def test_num_parameters_counts_weights(name, tmp_path):
     ("name", "keywords", "cause"),
     [
         ("torchao-w4a4", {}, "swizzled"),
-        (MOE, {"hidden_act": "gelu"}, "gate of Qwen3MoeExperts is not SwiGLU"),
         (QUARK, {"activation_bits": 6}, "activation_bits must be"),
         (QUARK, {"dtype": torch.float32}, "pass dtype=torch.bfloat16"),
         (QUARK, {"tp_plan": "auto"}, "tp_plan cannot shard"),

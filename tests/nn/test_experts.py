@@ -8,9 +8,18 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import mxfp4_mm
 from mxfp4_mm import MXFP4Experts, SwiGLU, dequantize, quantize
 from mxfp4_mm.formats.mxfp8 import from_mxfp8, to_mxfp8
+from mxfp4_mm.nn.experts_op import first_half, second_half
 
 E, H, INNER, TOP_K = 5, 96, 160, 2
+
+
+def geglu(both):
+    g, u = both.chunk(2, dim=-1)
+    return torch.nn.functional.gelu(g.float()) * u
+
+
 GATES = {"gpt-oss": SwiGLU.gpt_oss(), "plain": SwiGLU(), "halves with a limit": SwiGLU(limit=1.5)}
+GATES |= {"function": geglu, "module": torch.nn.GLU()}
 ROUNDED = {4: lambda x: dequantize(*quantize(x)), 8: lambda x: from_mxfp8(*to_mxfp8(x)), 16: lambda x: x}
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -28,6 +37,13 @@ def call(tokens=7, device="cpu", dtype=torch.bfloat16, seed=0):
     return random_matrix(tokens, H, seed, device, dtype), ids.to(device), weights.to(device)
 
 
+def swiglu(gate, both):
+    g, u = (both[0::2], both[1::2]) if gate.interleaved else both.chunk(2)
+    if gate.limit:
+        g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
+    return (u + gate.offset) * g * torch.sigmoid(gate.alpha * g)
+
+
 def expected(tensors, gate, bits, x, ids, weights):
     """One token and one expert at a time, in float64."""
     gate_up, down = dequantize(*tensors[:2]).double(), dequantize(*tensors[2:4]).double()
@@ -37,10 +53,7 @@ def expected(tensors, gate, bits, x, ids, weights):
             if expert == -1:
                 continue
             both = gate_up[expert] @ ROUNDED[bits](x[token]).double() + tensors[4][expert]
-            g, u = (both[0::2], both[1::2]) if gate.interleaved else both.chunk(2)
-            if gate.limit:
-                g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
-            gated = ((u + gate.offset) * g * torch.sigmoid(gate.alpha * g)).to(x.dtype)
+            gated = (gate(both.to(x.dtype)) if callable(gate) else swiglu(gate, both)).to(x.dtype)
             result[token] += weight * (down[expert] @ ROUNDED[bits](gated).double() + tensors[5][expert])
     return result
 
@@ -50,9 +63,9 @@ def assert_near(output, wanted, tolerance=0.01):
     assert (output.cpu().double() - wanted).norm() <= tolerance * wanted.norm()
 
 
-@pytest.fixture
-def layer():
-    return MXFP4Experts.from_packed(*checkpoint(), gate=SwiGLU.gpt_oss(), activation_bits=16)
+@pytest.fixture(params=["gpt-oss", "function"])
+def layer(request):
+    return MXFP4Experts.from_packed(*checkpoint(), gate=GATES[request.param], activation_bits=16)
 
 
 @devices
@@ -69,8 +82,10 @@ def test_each_mode_and_gate_matches_float64(device, dtype, gate, bits):
     assert_near(output, expected(tensors, GATES[gate], bits, *arguments), tolerance)
 
 
-def test_every_backend_reads_the_layers_stacks(backend):
-    tensors, gate, arguments = checkpoint(), GATES["halves with a limit"], call(device=backend.device)
+@pytest.mark.parametrize("gate", ["halves with a limit", "function"])
+def test_every_backend_reads_the_layers_stacks(backend, gate):
+    tensors, gate, arguments = checkpoint(), GATES[gate], call(device=backend.device)
+    arguments[1][2, 0] = -1
     layer = MXFP4Experts.from_packed(*tensors, gate=gate, activation_bits=16).to(backend.device)
     assert_near(layer(*arguments), expected(tensors, gate, 16, *arguments))
 
@@ -161,16 +176,17 @@ def test_gpt_oss_is_padded_by_under_one_percent():
         pytest.param("cuda", "inductor", marks=pytest.mark.gpu),
     ],
 )
-def test_it_is_one_operator_for_every_number_of_tokens(layer, device, compiler):
+def test_it_is_one_graph_for_every_number_of_tokens(layer, device, compiler):
     counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(layer.to(device), fullgraph=True, backend=counter)
     for tokens in (3, 7, 40):
         arguments = call(tokens, device)
         for tensor in arguments:
             torch._dynamo.mark_dynamic(tensor, 0)
-        assert torch.equal(compiled(*arguments), layer(*arguments))
+        exact = compiler == "aot_eager" or not callable(layer.gate)  # Inductor rounds a gate in its own way.
+        assert_near(compiled(*arguments), layer(*arguments).cpu().double(), 0 if exact else 0.01)
     [graph] = counter.graphs
-    assert graph.code.count("torch.ops.") == graph.code.count("torch.ops.mxfp4_mm.experts") == 1
+    assert graph.code.count("torch.ops.") == graph.code.count("torch.ops.mxfp4_mm.experts") == 1 + callable(layer.gate)
 
 
 @devices
@@ -178,9 +194,15 @@ def test_the_operator_passes_opcheck_and_checks_its_own_arguments(layer, device)
     operands = layer.to(device)._operands(*call(device=device))
     operands = operands._replace(gate_up_bias=operands.gate_up_bias.detach(), down_bias=None)
     operator = torch.ops.mxfp4_mm.experts.default
-    assert set(torch.library.opcheck(operator, (*operands, 7.0, 1.702, 1.0, 16)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(operator, (*operands, [7.0, 1.702, 1.0], 16)).values()) == {"SUCCESS"}
+    for half in (first_half(operands), second_half(operands, random_matrix(7 * TOP_K, INNER, 0, device))):
+        assert set(torch.library.opcheck(operator, (*half, None, 16)).values()) == {"SUCCESS"}
+    with pytest.raises(ValueError, match="both with a gate or one alone"):
+        operator(*operands, None, 16)
+    with pytest.raises(ValueError, match="the gate's result must have shape"):
+        operator(*half._replace(x=half.x[1:]), None, 16)
     with pytest.raises(ValueError, match="down_scales must have shape"):
-        operator(*operands._replace(down_scales=operands.down_scales[1:]), 7.0, 1.702, 1.0, 16)
+        operator(*operands._replace(down_scales=operands.down_scales[1:]), [7.0, 1.702, 1.0], 16)
 
 
 @pytest.mark.parametrize("learner", [0, 2], ids=["x", "weights"])
@@ -226,6 +248,18 @@ def test_a_bad_call_is_named(layer):
     ]:
         with pytest.raises(error, match=message):
             layer(*arguments)
+
+
+@pytest.mark.parametrize(("gate", "message"), [(torch.relu, r"shape \[14, 160\], got \[14, 320\]"), (len, "Tensor")])
+def test_a_gate_with_a_bad_result_is_named(gate, message):
+    with pytest.raises((TypeError, ValueError), match=f"the gate's result must .*{message}"):
+        MXFP4Experts.from_packed(*checkpoint(), gate=gate, activation_bits=16)(*call())
+
+
+def test_a_gate_can_be_changed_for_one_that_reads_the_same_rows(layer):
+    for name in ("module", "function", "gpt-oss"):
+        layer.gate = GATES[name]
+        assert_near(layer(*call()), expected(checkpoint(), GATES[name], 16, *call()))
 
 
 def test_a_bad_layer_is_named(layer):

@@ -22,6 +22,7 @@ KINDS = {
     "linear without bias": lambda **where: MXFP4Linear(K, 300, bias=False, **where),
     "gpt-oss experts": lambda **where: MXFP4Experts(3, K, 32, True, gate=SwiGLU.gpt_oss(), activation_bits=16, **where),
     "experts in halves": lambda **where: MXFP4Experts(11, K, 64, activation_bits=8, **where),
+    "experts with another gate": lambda **where: MXFP4Experts(3, K, 32, gate=nn.GLU(), activation_bits=16, **where),
 }
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -298,7 +299,7 @@ def test_t5_casts_its_activations_to_the_weights_dtype(dtype):
 
 def test_copies_and_pickles_are_whole_and_share_nothing(make, model, state):
     torch.save(model.layer, file := io.BytesIO())
-    with torch.serialization.safe_globals([MXFP4Linear, MXFP4Experts, SwiGLU, set]):
+    with torch.serialization.safe_globals([MXFP4Linear, MXFP4Experts, SwiGLU, nn.GLU, set]):
         safe = Model(torch.load(io.BytesIO(file.getvalue())))
     from_parameters = make()
     from_parameters.load_state_dict(pickle.loads(pickle.dumps(copy.deepcopy(dict(model.named_parameters())))))

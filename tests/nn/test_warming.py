@@ -7,7 +7,7 @@ import torch
 from cases import random_matrix
 from torch import nn
 
-from mxfp4_mm import MXFP4Experts, MXFP4Linear, warm_up
+from mxfp4_mm import MXFP4Experts, MXFP4Linear, SwiGLU, warm_up
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.runtime import variants
 
@@ -43,8 +43,9 @@ def test_no_length_compiles_on_a_gpu(compiles, bits):
 
 
 @pytest.mark.parametrize(("device", "most"), [("cpu", 5), pytest.param("cuda", 400, marks=pytest.mark.gpu)])
-def test_experts_take_top_k_from_the_config(compiles, device, most):
-    model = nn.Sequential(MXFP4Experts(6, 64, 96, device=device, activation_bits=16))
+@pytest.mark.parametrize("gate", [SwiGLU(), nn.GLU()], ids=["SwiGLU", "another gate"])
+def test_experts_take_top_k_from_the_config(compiles, device, most, gate):
+    model = nn.Sequential(MXFP4Experts(6, 64, 96, device=device, gate=gate, activation_bits=16))
     model.config = SimpleNamespace(num_experts_per_tok=3)
     with emulate() if device == "cpu" else torch.no_grad():
         warm_up(model, most, progress=False)

@@ -136,7 +136,7 @@ def packed_tensors(
         tensor = tensor.flatten(2) if ending == "blocks" else tensor
         parts = {names[2]: tensor}
         if stack == "gate_up_proj":
-            halves = (tensor[:, ::2], tensor[:, 1::2]) if layer.gate.interleaved else tensor.chunk(2, dim=1)
+            halves = (tensor[:, ::2], tensor[:, 1::2]) if layer.interleaved else tensor.chunk(2, dim=1)
             parts = dict(zip(names[:2], halves, strict=True))
         for projection, part in parts.items():
             yield from ((f"{i}.{projection}.{PACKED_NAMES.get(ending, ending)}", rows) for i, rows in enumerate(part))
