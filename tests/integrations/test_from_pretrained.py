@@ -49,10 +49,8 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantized_twin(name, override, b
 
 @pytest.mark.parametrize(("name", "distance"), [(MIXED, 0.16), (CACHE, 0.04), (FOLDED, 0.01)])
 def test_a_checkpoint_is_as_near_its_tools_logits_as_unrounded_fp8_inputs_and_caches_allow(name, distance):
-    expected, model = (
-        load_file(CHECKPOINTS / name / "expected.safetensors"),
-        mxfp4_mm.from_pretrained(CHECKPOINTS / name),
-    )
+    expected = load_file(CHECKPOINTS / "logits" / f"{name}.safetensors")
+    model = mxfp4_mm.from_pretrained(CHECKPOINTS / name)
     assert error(model(expected["input_ids"]).logits.detach().float(), expected["logits"].float()) < distance
 
 
@@ -84,6 +82,12 @@ def test_keywords_reach_transformers():
     assert {weight.dtype for weight in model.parameters()} == {torch.float16, torch.uint8}
     assert logits(model).isfinite().all()
     assert model.config.to_dict()["quantization_config"]["quant_method"] == "quark"
+
+
+@pytest.mark.parametrize(("stored", "dtype"), [(None, "bfloat16"), ("float32", "bfloat16"), ("float16", "float16")])
+def test_the_dtype_is_16_bits_whatever_the_config_says(stored, dtype, tmp_path):
+    folder = edited(CHECKPOINTS / QUARK, tmp_path / QUARK, lambda config, _: config.update(dtype=stored))
+    assert mxfp4_mm.from_pretrained(folder).dtype == getattr(torch, dtype)
 
 
 @pytest.mark.parametrize("name", [TENSORS, MOE, MIXED])
@@ -263,6 +267,35 @@ def test_num_parameters_counts_weights(name, tmp_path):
 def test_refusals(name, keywords, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         mxfp4_mm.from_pretrained(CHECKPOINTS / name, **keywords)
+
+
+def test_layers_that_were_replaced_by_hand_need_their_mode(tmp_path):
+    model = tiny("llama")
+    model.set_submodule(UP, MXFP4Linear.from_linear(model.get_submodule(UP), activation_bits=8))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{UP}.weight_scale, .* pass activation_bits"):
+        mxfp4_mm.from_pretrained(tmp_path)
+    assert torch.equal(logits(mxfp4_mm.from_pretrained(tmp_path, activation_bits=8)), logits(model))
+
+
+def test_experts_with_another_gate(tmp_path):
+    folder = edited(CHECKPOINTS / MOE, tmp_path / "gelu", lambda config, _: config.update(hidden_act="gelu"))
+    x = 8 * torch.randn(1, 9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    models = [mxfp4_mm.from_pretrained(each, activation_bits=16) for each in (folder, CHECKPOINTS / MOE)]
+    gelu, silu, stock = (
+        each.model.layers[0].mlp(x).detach() for each in (*models, twin(folder, tmp_path / "twin", 16))
+    )
+    assert error(gelu, stock) < 0.01 < error(silu, stock)
+
+
+def test_an_adapter_in_the_checkpoints_folder_is_loaded(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = mxfp4_mm.from_pretrained(CHECKPOINTS / MOE, activation_bits=16)
+    model.save_pretrained(tmp_path)
+    before = logits(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)  # Only the adapter, which must not displace the weights.
+    assert error(logits(mxfp4_mm.from_pretrained(tmp_path)), logits(model)) < 0.01 < error(before, logits(model))
 
 
 def test_a_16_bit_checkpoint_is_sent_to_convert(tmp_path):

@@ -76,6 +76,25 @@ def test_a_quantized_router_is_expanded(tmp_path, caplog):
     assert f"1 MXFP4 weights, such as {ROUTER}.weight" in log_lines(caplog)[0]
 
 
+def test_a_weight_that_its_parent_computes_with_is_expanded(tmp_path, caplog):
+    model, name = (
+        tiny("mamba", hidden_size=64, time_step_rank=32, num_hidden_layers=1, vocab_size=256),
+        "backbone.layers.0.mixer.dt_proj",
+    )
+    mxfp4_mm.convert(model, activation_bits=16, progress=False)
+    model.save_pretrained(tmp_path / "saved")
+    codes, scales = mxfp4_mm.quantize(model.get_submodule(name).weight)
+    model.get_submodule(name).weight.copy_(mxfp4_mm.dequantize(codes, scales))
+
+    def edit(config, tensors):
+        config["quantization_config"]["ignore"].remove(name)
+        del tensors[f"{name}.weight"]
+        tensors |= {f"{name}.weight_packed": codes, f"{name}.weight_scale": scales}
+
+    loaded = mxfp4_mm.from_pretrained(edited(tmp_path / "saved", tmp_path / "edited", edit))
+    assert torch.equal(logits(loaded), logits(model)) and name in log_lines(caplog)[0]
+
+
 def as_deepseek_publishes(config, tensors):
     """Routed experts in MXFP4, and attention and the shared expert in FP8 blocks, all with E8M0 scales."""
     config |= {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}

@@ -103,11 +103,13 @@ def test_the_base_model_saves_by_itself(name, tmp_path):
         assert not any(info.values()) and error(theirs(TOKENS)[0], model.model(TOKENS)[0]) < 0.01
 
 
-def test_a_part_with_no_mxfp4_saves_as_a_16_bit_model(tmp_path):
+def test_each_part_says_whether_it_holds_mxfp4_itself(tmp_path):
     sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
     model = converted(tiny("bart", transformers.AutoModelForSeq2SeqLM, vocab_size=256, **sizes), skip="encoder")
     model.model.encoder.save_pretrained(tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+    model.model.decoder.save_pretrained(tmp_path)
+    assert torch.equal(mxfp4_mm.from_pretrained(tmp_path)(TOKENS)[0], model.model.decoder(TOKENS)[0])
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

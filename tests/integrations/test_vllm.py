@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,6 +44,7 @@ MODELS = {
     "gpt-oss": (16, 0, 2),
     "compressed-tensors-moe": (16, 8, 2),  # with biases and a shared expert
     "quantized-head": (16, 9, 0),
+    "auto-round-w4a4-moe": (4, 5, 1),
 }
 # A last bit in a norm or in attention can move a rounded activation by a whole step. A wrong mode is further off.
 TOLERANCE = {4: 0.08, 8: 0.02, 16: 0.012}
@@ -135,6 +137,37 @@ def test_an_untested_vllm_is_refused_unless_allowed(monkeypatch):
         engine_config(CHECKPOINTS / "quark-w4a4")
     monkeypatch.setenv("MXFP4_MM_ALLOW_UNTESTED_VLLM", "1")
     assert type(engine_config(CHECKPOINTS / "quark-w4a4").quant_config) is Mxfp4MmConfig
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("quark-fp8-attention-moe", "FP8 layers"), ("quark-kv-fp8-w4a8", "KV cache")]
+)
+def test_what_only_from_pretrained_loads_is_refused(name, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*does not serve"):
+        engine_config(CHECKPOINTS / name)
+
+
+def test_deepseek_v4_is_refused_under_vllms_name_for_its_format():
+    config = Mxfp4MmConfig({"quant_method": "deepseek_v4_fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(ValueError, match="FP8 layers"):
+        config.maybe_update_config("", SimpleNamespace(expert_dtype="fp4"))
+
+
+@pytest.mark.parametrize("name", ["quark-w4a8", "quark-w4a4-moe"])
+def test_quarks_other_names_for_scales(name, tmp_path):
+    def edit(_, tensors):
+        for key in list(tensors):
+            tensors[key.replace("_scale", "_quantizer.scale")] = tensors.pop(key)
+
+    with loaded(CHECKPOINTS / name) as model:
+        expected = logits(model)
+    with loaded(edited(CHECKPOINTS / name, tmp_path / name, edit)) as model:
+        assert torch.equal(logits(model), expected)
+
+
+def test_rotations_that_are_folded_into_the_weights(tmp_path):
+    with loaded(folder := CHECKPOINTS / "compressed-tensors-spinquant-w4a16") as model:
+        assert error(logits(model), twin(folder, tmp_path / "twin", 16)(TOKENS[None]).logits[0].float()) < TOLERANCE[16]
 
 
 def test_a_checkpoint_that_is_not_ours_is_refused_before_any_worker_starts(tmp_path):

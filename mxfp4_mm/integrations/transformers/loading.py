@@ -15,6 +15,7 @@ from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, empty_layer, is_dense, 
 from mxfp4_mm.integrations.transformers.matching import find_routes
 from mxfp4_mm.integrations.transformers.places import Places
 from mxfp4_mm.integrations.transformers.routes import ConvertByTable, RenameByTable, Route, packed_keys
+from mxfp4_mm.integrations.weight_reads import weights_read
 
 UNUSED = "unused_by_mxfp4_mm"
 
@@ -97,6 +98,8 @@ class Loading:
                 tensor.data = tensor.data.to(self.dtype(key))
         model._weight_conversions = [entry for entry in model._weight_conversions if entry is not self.renaming]
         del model.initialize_weights
+        for module in model.modules():  # Given this mark, Mamba rounds otherwise, to avoid a weight that we expand.
+            getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)
 
 
 def wrong_shape(key: str, shape: torch.Size, expected: torch.Size) -> ValueError:
@@ -113,7 +116,7 @@ def stays_packed(model: Any, route: Route) -> bool:
         module = model.get_submodule(name)
         if not (is_dense(module) or is_experts(module)):
             return False
-        reason = obstacle(module)
+        reason = obstacle(module) or reader_of(model, target)
         if not reason and scales[target].shape[:-1] not in [rows.shape[:-1] for rows in matrices(module)]:
             reason = "its scales are for groups of outputs, not of inputs"
         if reason and is_experts(module):
@@ -121,6 +124,15 @@ def stays_packed(model: Any, route: Route) -> bool:
         if reason:
             return False
     return True
+
+
+def reader_of(model: nn.Module, key: str) -> str | None:
+    parts = key.split(".")
+    for depth in range(len(parts) - 1):
+        above = model.get_submodule(".".join(parts[:depth]))
+        if (reads := weights_read(above)) and reads.fullmatch(".".join(["self", *parts[depth:]])):
+            return f"{type(above).__name__} reads its weight without calling it"
+    return None
 
 
 def replace_layers(model: Any, routes: list[Route]) -> dict[str, nn.Module]:

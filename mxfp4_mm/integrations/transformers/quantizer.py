@@ -3,6 +3,9 @@
 import copy
 import json
 import os
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +14,9 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxfp4_mm.integrations.checkpoints import read_scheme
+from mxfp4_mm.integrations.checkpoints import compressed_tensors, read_scheme
 from mxfp4_mm.integrations.checkpoints.scheme import refusal
-from mxfp4_mm.integrations.checkpoints.tensors import missing
+from mxfp4_mm.integrations.checkpoints.tensors import STACK_SCALES, missing, read_headers
 from mxfp4_mm.integrations.transformers import folder, saving
 from mxfp4_mm.integrations.transformers.loading import Loading, wrong_shape
 from mxfp4_mm.integrations.transformers.methods import override
@@ -119,9 +122,9 @@ def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: A
 def num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
     """Two weights for a byte of codes, and none for a scale."""
     count = type(model).num_parameters(model, only_trainable, exclude_embeddings)
-    for weight in () if only_trainable else model.parameters():
-        if isinstance(weight, PackedParameter) and weight.packing:
-            count += -weight.numel() if weight.packing.scales else weight.numel()
+    for name, weight in () if only_trainable else model.named_parameters():
+        if isinstance(weight, PackedParameter):
+            count += -weight.numel() if name.endswith(("_scale", "_scales")) else weight.numel()
     return count
 
 
@@ -154,16 +157,14 @@ def load(name_or_path: str | os.PathLike[str], activation_bits: int | None, kwar
     nested = vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
     stored = getattr(config, "quantization_config", None) or nested
     if not stored:
-        raise ValueError(
-            f"{name_or_path} has no quantization_config, so it is not an MXFP4 checkpoint: "
-            "load it with transformers, then call mxfp4_mm.convert"
-        )
+        stored = implied_config(Path(name_or_path, kwargs.get("subfolder") or ""), activation_bits)
     stored = stored.to_dict() if isinstance(stored, QuantizationConfigMixin) else stored
     read_scheme(stored, activation_bits, config)  # Refuse before the weights are downloaded.
     options = {"activation_bits": activation_bits, "key_mapping": kwargs.get("key_mapping")}
     config.quantization_config = {"quant_method": METHOD, "stored": stored, **options}
 
-    config.dtype = config.dtype or torch.bfloat16  # Else transformers takes that of the first float in the files.
+    if config.dtype != torch.float16:  # Some configs have none, and tools that ran on a CPU write float32.
+        config.dtype = torch.bfloat16
     kwargs |= {"ignore_mismatched_sizes": True}  # Its own error would suggest this keyword, and random weights.
 
     try:
@@ -180,8 +181,28 @@ def load(name_or_path: str | os.PathLike[str], activation_bits: int | None, kwar
     return (model, info) if wants_info else model
 
 
+def implied_config(path: Path, activation_bits: int | None) -> dict[str, Any]:
+    """A model whose layers were replaced by hand saves their tensors, and nothing about them in its config."""
+    tensors = read_headers(map(str, path.glob("model*.safetensors"))).values()
+    scales = [key for key, dtype, _ in tensors if dtype == "U8" and key.endswith((".weight_scale", STACK_SCALES))]
+    if not scales:
+        raise ValueError(
+            f"{path} has no quantization_config, so it is not an MXFP4 checkpoint: "
+            "load a 16-bit model with transformers, then call mxfp4_mm.convert"
+        )
+    if activation_bits is None:
+        raise ValueError(
+            f"{path} has MXFP4 tensors, such as {scales[0]}, and no quantization_config to give their mode: "
+            "pass activation_bits. transformers by itself would load it wrongly"
+        )
+    return compressed_tensors.write_config({activation_bits: []}, ignore=[], ours_only=False)
+
+
 def model_class(config: Any) -> Any:
     """The class that saved the checkpoint, if it is one of transformers' own."""
-    own = type(config).__module__.startswith("transformers.")
-    name = (config.architectures or [""])[0] if own else ""
-    return getattr(transformers, name, transformers.AutoModelForCausalLM)
+    module, name = type(config).__module__, (config.architectures or [""])[0]
+    if not module.startswith("transformers."):
+        return transformers.AutoModelForCausalLM
+    modeling = module.replace(".configuration_", ".modeling_")  # It also has the classes of a model's parts.
+    home = transformers if hasattr(transformers, name) or not find_spec(modeling) else import_module(modeling)
+    return getattr(home, name, transformers.AutoModelForCausalLM)

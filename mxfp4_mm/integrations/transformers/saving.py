@@ -43,6 +43,14 @@ def conversions_of(model: Any) -> list[Any]:
     return [entry for entry in usual if not isinstance(entry, PrefixChange)] if used is None else used
 
 
+def renamings_in(conversions: list[Any]) -> list[Any]:
+    return [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+
+
+def reversed_renamings(conversions: list[Any]) -> list[Any]:
+    return [entry.reverse_transform() for entry in reversed(renamings_in(conversions))]
+
+
 def projections(usual: list[Any], name: str) -> tuple[str, ...] | None:
     """What the model's own checkpoints call an expert's gate, up and down layers. None if they stack the experts."""
     found = []
@@ -71,9 +79,7 @@ def stored_config(model: Any) -> dict[str, Any]:
         [bits] = {layer.activation_bits for layer in layers.values()}
         return gpt_oss.write_config(bits, left_experts)
 
-    renamings = [
-        entry.reverse_transform() for entry in conversions_of(model)[::-1] if isinstance(entry, WeightRenaming)
-    ]
+    renamings = reversed_renamings(conversions_of(model))
 
     def targets(name: str) -> list[str]:
         """transformers matches the model's names, and vLLM those in the files."""
@@ -99,7 +105,8 @@ def stored_config(model: Any) -> dict[str, Any]:
 def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
     """The state dict under the format's names. Each layer's copy leaves the GPU before the next is made."""
     usual = get_model_conversion_mapping(model, add_legacy=False)
-    as_they_are, ours = is_gpt_oss(model), []
+    as_they_are = is_gpt_oss(model)
+    ours: list[str] = []
 
     def rename(layer: Layer, state: dict[str, torch.Tensor], prefix: str, _: Any) -> None:
         own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
@@ -115,13 +122,30 @@ def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
             hooks.enter_context(layer.register_state_dict_post_hook(rename))
         state = model.state_dict()
 
-    # A converter that fuses or permutes 16-bit weights would garble codes. transformers reads them unconverted as well.
-    def touches_ours(entry: Any) -> bool:
-        undo = entry.reverse_transform()
-        return isinstance(entry, WeightConverter) and any(undo.rename_source_key(key)[1] for key in ours)
-
-    model._weight_conversions = [entry for entry in conversions_of(model) if not touches_ours(entry)]
+    model._weight_conversions = safe_conversions(model, ours)
     return state
+
+
+def safe_conversions(model: Any, keys: list[str]) -> list[Any]:
+    """The conversions that can be undone beside these keys of ours. transformers reads unconverted tensors as well."""
+    layers = layers_of(model).items()
+    stacks = {name: EXPERT_WEIGHTS if isinstance(layer, MXFP4Experts) else ["weight"] for name, layer in layers}
+    replaced = [f"{name}.{weight}" for name, weights in stacks.items() for weight in weights]
+
+    def is_safe(entry: Any) -> bool:
+        """One that joins or permutes 16-bit weights would garble codes, and one that joins several needs them all."""
+        undo, needed = entry.reverse_transform(), replaced if len(entry.target_patterns) > 1 else []
+        return isinstance(entry, WeightRenaming) or not any(undo.rename_source_key(key)[1] for key in (*keys, *needed))
+
+    conversions = list(filter(is_safe, conversions_of(model)))
+    undone, redone = reversed_renamings(conversions), renamings_in(get_model_conversion_mapping(model))
+
+    def comes_back(key: str) -> bool:
+        """A renaming that was written for `weight` may do otherwise with our names."""
+        name, saved = key.removesuffix("_packed"), rename_source_key(key, undone, [])[0].removesuffix("_packed")
+        return name in (saved, rename_source_key(saved, redone, [], model.base_model_prefix, {name: True})[0])
+
+    return conversions if all(comes_back(key) for key in keys if key.endswith(CODES)) else []
 
 
 def packed_tensors(

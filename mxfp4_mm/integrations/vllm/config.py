@@ -96,6 +96,14 @@ class Mxfp4MmConfig(QuantizationConfig):
 
     scheme = functools.cached_property(read_scheme)
 
+    def get_checkpoint_weight_mapper(self) -> Any:
+        """Our layers know the scales by one name, and have no parameter for the tensors that they do not use."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        format = self.scheme.format
+        scales: dict[str, str | None] = {f".{name}": ".weight_scale" for name in format.scales}
+        return WeightsMapper(orig_to_new_suffix=scales | {f".{name}": None for name in format.unused})
+
     def get_name(self) -> str:
         """vLLM's loader takes gpt-oss's stacked experts only under its own name for them."""
         stacked = self.scheme.format == gpt_oss.FORMAT and getattr(self.hf_config, "model_type", None) == "gpt_oss"
