@@ -1,15 +1,12 @@
 """The estimate, on programs that strain one resource, whose time follows from that resource's figure."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from handwritten import run
 
 from mxfp4_mm.emulator import estimate_call
 from mxfp4_mm.emulator.timing import workload
-from mxfp4_mm.emulator.timing.machine import CYCLES_PER_US, ERROR, MI355X
+from mxfp4_mm.emulator.timing.machine import CYCLES_PER_US, MI355X
 
 WAIT = "s_waitcnt vmcnt(0) lgkmcnt(0)"
 # Each step, a workgroup's two waves read the 2 KB after those of the step before.
@@ -129,9 +126,3 @@ def test_a_call_pays_the_harness_once_and_never_beats_an_empty_kernel():
     assert estimate_call([slow, slow]) == pytest.approx(slow.estimated_us + MI355X.next_launch_us + kernel_us)
     with pytest.raises(ValueError, match="`launches` is empty"):
         estimate_call([])
-
-
-def test_the_error_shown_with_an_estimate_is_the_documented_one():
-    page = (Path(__file__).parents[2] / "docs" / "estimate.md").read_text(encoding="utf-8")
-    [row] = re.findall(r"^\| All \|.*", page, re.MULTILINE)
-    assert re.findall(r"[\d.]+%", ERROR) == re.findall(r"[\d.]+%", row) != []

@@ -1,4 +1,9 @@
-"""What one instruction's addresses cost in L1 and in LDS. Results are [pattern, wave]."""
+"""What one instruction's addresses cost in L1 and in LDS. Results are [pattern, wave].
+
+The banks and phases of LDS reads were measured in G, and the rule for L1 was derived for CDNA3 in T2 (see machine.py).
+Writes are taken to use 32 banks, in phases of 128 bytes. Composable Kernel's manual says so for `ds_write_b128`; for
+narrower writes and 96-bit reads it is an assumption.
+"""
 
 import functools
 

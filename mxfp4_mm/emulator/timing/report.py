@@ -19,7 +19,11 @@ from .record import Code, Path, Record, describe
 
 @dataclass(frozen=True)
 class LaunchReport:
-    """Counts for one launch. The `_per_wave` fields and `round_trips` are the largest over all waves."""
+    """Counts for one launch. The `_per_wave` fields and `round_trips` are the largest over all waves.
+
+    A load is one round trip deeper than the deepest that its wave has waited for, and a barrier gives each wave its
+    workgroup's depth. Scalar loads count too, so arguments past the 56 preloaded bytes cost a trip.
+    """
 
     name: str
     workgroups: int
