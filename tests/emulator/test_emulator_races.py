@@ -104,13 +104,13 @@ def accumulate(X, Out, HOW: tl.constexpr):
         tl.store(Out + i, 0.0, cache_modifier=".wt")
     if HOW == "plain":
         tl.store(Out + i, tl.load(Out + i) + x)
-    elif HOW == "past the caches":
+    elif HOW == "coherent":
         tl.store(Out + i, tl.load(Out + i, cache_modifier=".cv") + x, cache_modifier=".wt")
     else:
         tl.atomic_add(Out + i, x, sem="relaxed")
 
 
-@pytest.mark.parametrize("how", ["plain", "past the caches", "zeroed here"])
+@pytest.mark.parametrize("how", ["plain", "coherent", "zeroed here"])
 def test_adding_into_one_output(how):
     x, out = torch.ones(3, 256), torch.zeros(256)
     with emulate():

@@ -19,7 +19,7 @@ class GlobalAccess:
 
     instruction: Instruction
     kind: Kind
-    coherent: bool  # It goes past the L1 and the XCD's L2, as atomics and accesses with sc1 do.
+    coherent: bool  # Its scope is the whole device, as that of atomics and accesses with sc1 is.
     time: int
     serial: int  # Its place among the wave's vector memory operations, which finish in order. 0 for a scalar load.
     ids: Array

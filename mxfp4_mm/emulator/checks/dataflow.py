@@ -69,7 +69,7 @@ class Dataflow:
         self._use(self._operands & self.uses.value_bits, ids, waves, enabled)
 
     def write_lds(self, access: Access, ids: Array, lds_bytes: int) -> None:
-        """Only what was read past the caches can be a flag. Anything else is taken to be on its way to a store."""
+        """Only what a coherent load read can be a flag. Anything else is taken to be on its way to a store."""
         followed = self._operands & self.uses.coherent_value_bits
         self._use(self._operands & self.uses.value_bits & ~followed, ids, access.waves, access.offsets >= 0)
         if followed or self._in_lds:

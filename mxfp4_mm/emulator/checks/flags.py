@@ -10,7 +10,7 @@ from .visibility import Event, Visibility
 
 
 def polls_among(histories: list[History], uses: Uses, signals: Signals) -> set[Event]:
-    """Atomics that return a value, and loads past the caches whose value is tested and never stored."""
+    """Atomics that return a value, and coherent loads whose value is tested and never stored."""
 
     def is_poll(event: Event) -> bool:
         access = event.access

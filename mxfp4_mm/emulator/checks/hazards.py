@@ -29,7 +29,7 @@ class Usage:
     wait_states: int = 1
     compares: bool = False
     branches: bool = False
-    coherent: bool = False  # An access to global memory that goes past the L1 and the XCD's L2.
+    coherent: bool = False  # An access to global memory at the device's scope: an atomic, or one with sc1.
     wide_data: range = range(0)  # The data of a store of more than 64 bits, which is read after the store has issued.
     # For an MFMA: its C operand, the wait states for which it goes on reading C, its passes, and the wait states until
     # D is written.

@@ -11,7 +11,7 @@ _PUBLISH = re.compile(r"(buffer|global|flat)_(store.*\bsc1\b|atomic)")
 
 
 class Signals:
-    """`polls` read past the caches and `publishes` write past them. An atomic that returns a value does both."""
+    """`polls` are coherent reads and `publishes` coherent writes. An atomic that returns a value does both."""
 
     def __init__(self, assembly: Assembly):
         code = assembly.instructions

@@ -2,7 +2,8 @@
 
 The waves of a workgroup share an L1, so a barrier orders them. Any two workgroups may be on different XCDs, whose L2s
 are not coherent. There the first access must have reached memory before its workgroup sent a signal that the second
-received, and a load must not then be served by a cache.
+received, and a load must not then find a stale line. A load with sc1 is taken never to, as that model says. On the
+card it can hit L2, and is fresh only because a write-through store invalidates the other XCDs' copies.
 """
 
 import functools
@@ -36,7 +37,7 @@ class Event(NamedTuple):
 
 
 class Visibility:
-    """`sources` gives, for each read past the caches, the writes past the caches whose values it got."""
+    """`sources` gives, for each coherent read, the coherent writes whose values it got."""
 
     def __init__(self, log: AccessLog, sources: dict[Event, list[Event]]):
         self.waves = range(log.waves_per_group)

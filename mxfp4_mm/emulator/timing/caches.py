@@ -55,7 +55,7 @@ class Caches:
         return Step(code, False, accesses, step.traffic + traffic, step.sharers or sharers)
 
     def _load(self, lines: list[int], flags: frozenset[str]) -> tuple[int, int]:
-        if "sc1" in flags:  # Must see other XCDs' writes, so no cache can answer it.
+        if "sc1" in flags:  # Priced as a miss, as it is after another XCD's write. Otherwise it can hit L2.
             return LINE * len(lines), int(bool(lines))
         sharers = min((self.readers[line] for line in lines if line not in self.l2), default=0)
         self.l2.update(lines)
