@@ -136,6 +136,7 @@ def test_a_deleted_model_frees_its_weights_at_once():
         ("granitemoe", EXPERTS | {"num_local_experts": 4}, []),
         ("gpt_oss", {}, ["layers.0"]),  # With two modes, it does not fit its own format.
         ("mixtral", {}, ["experts"]),
+        ("llama4_text", EXPERTS | {"num_local_experts": 4, "intermediate_size_mlp": 96}, []),
     ],
 )
 def test_stock_transformers_refuses_what_it_would_load_with_layers_missing(family, sizes, skip, tmp_path):

@@ -51,15 +51,18 @@ def reversed_renamings(conversions: list[Any]) -> list[Any]:
     return [entry.reverse_transform() for entry in reversed(renamings_in(conversions))]
 
 
+def stacked_from(usual: list[Any], key: str) -> list[str]:
+    """The layers of each expert from which transformers makes this stack, if it does."""
+    for entry in usual:
+        stacks = isinstance(entry, WeightConverter) and isinstance(entry.operations[0], MergeModulelist)
+        if stacks and entry.reverse_transform().rename_source_key(key)[1]:
+            return [re.findall(r"\w+", source)[-2] for source in entry.source_patterns]
+    return []
+
+
 def projections(usual: list[Any], name: str) -> tuple[str, ...] | None:
-    """What the model's own checkpoints call an expert's gate, up and down layers. None if they stack the experts."""
-    found = []
-    for stack in EXPERT_WEIGHTS:
-        for entry in usual:
-            stacks = isinstance(entry, WeightConverter) and isinstance(entry.operations[0], MergeModulelist)
-            if stacks and entry.reverse_transform().rename_source_key(f"{name}.{stack}")[1]:
-                found += [re.findall(r"\w+", source)[-2] for source in entry.source_patterns]
-                break
+    """What the model's own checkpoints call an expert's gate, up and down layers, if they hold experts one by one."""
+    found = [layer for stack in EXPERT_WEIGHTS for layer in stacked_from(usual, f"{name}.{stack}")]
     return tuple(found) if len(found) == 3 else None
 
 
@@ -67,8 +70,8 @@ def stock_would_skip(usual: list[Any], name: str, module: Any) -> bool:
     """Whether transformers, through compressed-tensors, may find no place for these weights and leave them random."""
     if isinstance(module, MXFP4Experts):
         return projections(usual, name) is None or module.down_proj_bias is not None
-    if is_experts(module):  # It takes all experts that are stored one by one for quantized ones.
-        return projections(usual, name) is not None
+    if is_experts(module):  # It takes all experts that are stored one by one for quantized, and Llama 4's for such.
+        return bool(stacked_from(usual, f"{name}.down_proj")) or type(module).__name__ == "Llama4TextExperts"
     return getattr(module, "was_conv1d", False)
 
 
