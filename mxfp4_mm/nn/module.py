@@ -91,8 +91,8 @@ class PackedModule(nn.Module):
         if torch.compiler.is_compiling():  # A graph cannot change its parameters.
             return layout.shuffle(tensor.packed)
         with torch.inference_mode(tensor.packed.is_inference()):  # accelerate loaded it, and left the bytes plain.
-            tensor.packed, tensor.packing = layout.pack(layout.checked(key, tensor.packed, shape)), layout
-        return tensor.packed
+            setattr(self, key, tensor)  # A new parameter, as another thread may be reading this one.
+        return self._packed(key)
 
     def _checked(self, key: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself if it is packed as this key is, or else its plain bytes."""
