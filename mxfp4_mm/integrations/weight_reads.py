@@ -9,7 +9,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -36,28 +36,56 @@ def weights_read(module: nn.Module) -> re.Pattern[str] | None:
 
 @functools.cache
 def reads_of(kind: type) -> set[Read]:
-    """Those of `forward`, and of the methods that it leads to."""
-    reads, calls = set(), [("forward", frozenset[str]())]
-    for name, outer in calls:
-        for method in definitions(kind, name):
-            aliases = aliases_in(method)
-            for node, flags in attributes_in(method, outer):
-                if own_attribute(node):
-                    if not any(name == node.attr and earlier <= flags for name, earlier in calls):
-                        calls.append((node.attr, flags))
-                elif node.attr in WEIGHTS and pattern_of(node.value, aliases) != ANY_MODULE:
-                    reads.add(Read(pattern_of(node, aliases), flags))
+    """Those of `forward`, of the methods that it leads to, and of the functions that they hand a child to."""
+    reads, seen = set(), set()
+
+    def follow(function: Any, arguments: dict[str, str], outer: frozenset[str], callers: list[Any]) -> None:
+        call = function, outer, *arguments.items()
+        if call in seen or function in callers or (tree := source_of(function)) is None:
+            return
+        seen.add(call)
+        aliases = aliases_in(tree, arguments)
+        for node, flags in uses_in(tree, outer):
+            if isinstance(node, ast.Call):
+                for callee, given in callees(kind, function, node, aliases):
+                    follow(callee, given, flags, [*callers, function])
+            elif own_attribute(node):
+                for method in methods(kind, node.attr):
+                    follow(method, {"self": "self"}, flags, [*callers, function])
+            elif node.attr in WEIGHTS and pattern_of(node.value, aliases) != ANY_MODULE:
+                reads.add(Read(pattern_of(node, aliases), flags))
+
+    for forward in methods(kind, "forward"):
+        follow(forward, {"self": "self"}, frozenset(), [])
     return reads
 
 
-def definitions(kind: type[nn.Module], name: str) -> Iterator[ast.AST]:
-    for base in kind.__mro__:
-        method = vars(base).get(name)
-        if inspect.isfunction(method := method.fget if isinstance(method, property) else method):
-            try:
-                yield ast.parse(textwrap.dedent(inspect.getsource(method)))
-            except (OSError, SyntaxError):  # Its source is not on disk, or has a line that is not indented.
-                continue
+def methods(kind: type, name: str) -> list[Any]:
+    """Every definition, since one may call the next through super()."""
+    found = (vars(base).get(name) for base in kind.__mro__)
+    return list(filter(inspect.isfunction, (each.fget if isinstance(each, property) else each for each in found)))
+
+
+def callees(kind: type, caller: Any, call: ast.Call, aliases: dict[str, str]) -> Iterator[tuple[Any, dict[str, str]]]:
+    """The functions that a call may reach with a part of the module, and which parameters then hold such a part."""
+    values = [pattern_of(value, aliases) for value in call.args]
+    keywords = {keyword.arg: pattern_of(keyword.value, aliases) for keyword in call.keywords if keyword.arg}
+    if not any(value.startswith("self") for value in (*values, *keywords.values())):
+        return
+    if name := own_attribute(call.func):
+        functions, values = methods(kind, name), ["self", *values]
+    else:
+        functions = [inspect.unwrap(caller).__globals__.get(getattr(call.func, "id", None))]
+    for function in filter(inspect.isfunction, functions):
+        yield function, dict(zip(inspect.signature(function).parameters, values, strict=False)) | keywords
+
+
+@functools.cache
+def source_of(function: Any) -> ast.AST | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError, TypeError):  # It is not on disk, or a string in it has a line that is not indented.
+        return None
 
 
 def own_attribute(node: ast.AST) -> str:
@@ -67,10 +95,10 @@ def own_attribute(node: ast.AST) -> str:
     return ""
 
 
-def aliases_in(method: ast.AST) -> dict[str, str]:
+def aliases_in(function: ast.AST, arguments: dict[str, str]) -> dict[str, str]:
     """The pattern of each variable that is set to a child, or that loops over children."""
-    aliases = {"self": "self"}
-    for node in ast.walk(method):
+    aliases = dict(arguments)
+    for node in ast.walk(function):
         match node:
             case ast.Assign([ast.Name(name)], value):
                 aliases.setdefault(name, pattern_of(value, aliases))
@@ -94,8 +122,8 @@ def pattern_of(node: ast.AST, aliases: dict[str, str]) -> str:
     return ANY_MODULE
 
 
-def attributes_in(node: ast.AST, flags: frozenset[str]) -> Iterator[tuple[ast.Attribute, frozenset[str]]]:
-    """Each attribute whose value is used, with the flags that guard it, as in `if self.training and ...`."""
+def uses_in(node: ast.AST, flags: frozenset[str]) -> Iterator[tuple[ast.Attribute | ast.Call, frozenset[str]]]:
+    """Each call, and each attribute whose value is used, with the flags that an `if` above it asks for."""
     guarded: list[ast.stmt] = []
     terms: list[ast.expr] = []
     match node:
@@ -103,11 +131,9 @@ def attributes_in(node: ast.AST, flags: frozenset[str]) -> Iterator[tuple[ast.At
             return
         case ast.Attribute(_, name) if name in HARMLESS:
             return
-        case ast.Attribute():
+        case ast.Attribute() | ast.Call():
             yield node, flags
         case ast.If(test, guarded):
             terms = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
     for child in ast.iter_child_nodes(node):
-        yield from attributes_in(
-            child, flags.union(filter(None, map(own_attribute, terms))) if child in guarded else flags
-        )
+        yield from uses_in(child, flags.union(filter(None, map(own_attribute, terms))) if child in guarded else flags)

@@ -122,19 +122,25 @@ def test_rwkv_keeps_the_weights_that_it_rescales():
     assert error(logits(model), logits(twin_of(twin, report.converted))) < 0.01
 
 
+def times(x, layer):
+    return x @ layer.weight
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()
         self.slow, self.stack = False, nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
-        for name in ("direct", "aliased", "helped", "cast", "trained", "optional", "called"):
+        for name in ("direct", "aliased", "helped", "handed", "lent", "cast", "trained", "optional", "called"):
             setattr(self, name, nn.Linear(32, 32))
 
-    def helper(self, x):
-        return x @ self.helped.weight
+    def helper(self, x, other):
+        return times(x @ self.helped.weight @ other.weight, layer=self.lent)
 
     def forward(self, x):
         layer = self.aliased
-        x = self.helper(x @ self.direct.weight @ layer.weight.T) + sum(each.weight[0] for each in self.stack)
+        x = self.helper(x @ self.direct.weight @ layer.weight.T, self.handed) + sum(
+            each.weight[0] for each in self.stack
+        )
         if self.training and x.numel():
             x = x @ self.trained.weight
         if self.slow:
