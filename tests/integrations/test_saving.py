@@ -71,6 +71,13 @@ def test_a_save_replaces_the_old_weights_and_keeps_every_other_file(old, new, tm
     assert torch.equal(logits(mxfp4_mm.from_pretrained(folder)), logits(model))
 
 
+def test_old_shards_go_whatever_their_names(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "part0.safetensors"}}')
+    (tmp_path / "part0.safetensors").touch()
+    converted(tiny("llama")).save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("*safetensors*")] == ["model.safetensors"]
+
+
 @pytest.mark.parametrize("size", [SHARDS, ONE_FILE])
 def test_a_variant_cannot_take_the_config_of_the_weights_beside_it(size, tmp_path):
     tiny("llama").save_pretrained(tmp_path / "source")

@@ -44,7 +44,6 @@ MODELS = {
     "gpt-oss": (16, 0, 2),
     "compressed-tensors-moe": (16, 8, 2),  # with biases and a shared expert
     "quantized-head": (16, 9, 0),
-    "auto-round-w4a4-moe": (4, 5, 1),
 }
 # A last bit in a norm or in attention can move a rounded activation by a whole step. A wrong mode is further off.
 TOLERANCE = {4: 0.08, 8: 0.02, 16: 0.012}
@@ -165,9 +164,12 @@ def test_quarks_other_names_for_scales(name, tmp_path):
         assert torch.equal(logits(model), expected)
 
 
-def test_rotations_that_are_folded_into_the_weights(tmp_path):
-    with loaded(folder := CHECKPOINTS / "compressed-tensors-spinquant-w4a16") as model:
-        assert error(logits(model), twin(folder, tmp_path / "twin", 16)(TOKENS[None]).logits[0].float()) < TOLERANCE[16]
+@pytest.mark.parametrize(("name", "bits"), [("compressed-tensors-spinquant-w4a16", 16), ("auto-round-w4a4-moe", 4)])
+def test_folded_rotations_and_auto_round(name, bits, tmp_path):
+    with loaded(CHECKPOINTS / name) as model:
+        stock = twin(CHECKPOINTS / name, tmp_path / "twin", bits)
+        assert {layer[1] for layer in ours(model)} == {bits}
+        assert error(logits(model), stock(TOKENS[None]).logits[0].float()) < TOLERANCE[bits]
 
 
 def test_a_checkpoint_that_is_not_ours_is_refused_before_any_worker_starts(tmp_path):

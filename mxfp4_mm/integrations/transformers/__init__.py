@@ -10,7 +10,7 @@ def from_pretrained(name_or_path: str | os.PathLike[str], *, activation_bits: in
     `activation_bits` replaces the checkpoint's mode. The other keywords are those of transformers' from_pretrained.
     """
     try:
-        from mxfp4_mm.integrations.transformers.quantizer import load
+        from mxfp4_mm.integrations.transformers.pretrained import load
     except ModuleNotFoundError as error:
         error.add_note(
             "mxfp4_mm.from_pretrained needs transformers 5.17 or later: pip install 'mxfp4-mm[transformers]'"

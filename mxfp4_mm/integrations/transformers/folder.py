@@ -24,6 +24,11 @@ def quantization_config(folder: Path) -> object:
     return json.loads((folder / CONFIG).read_bytes()).get("quantization_config")
 
 
+def shards_in(index: Path) -> list[str]:
+    """Some makers name their shards otherwise, and vLLM reads every safetensors file of a folder that has no index."""
+    return re.findall(r'"([^"]+\.safetensors)"', index.read_text(encoding="utf-8", errors="replace"))
+
+
 @contextlib.contextmanager
 def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
     """A folder to write to. Its files then take the place of the old ones, and of the old weights in any other form."""
@@ -38,7 +43,9 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
         others = sorted(name for name in present if variant_of(name) not in {*variants, None})
         if variants and others and CONFIG in present and quantization_config(folder) != quantization_config(new):
             raise ValueError(f"{folder / others[0]} would not load under this model's {CONFIG}: save to another folder")
-        exchange(folder, {name for name in present if name in written or variant_of(name) in variants}, new)
+        weights = {name for name in present if variant_of(name) in variants}
+        shards = {shard for name in weights if name.endswith(".json") for shard in shards_in(folder / name)}
+        exchange(folder, present & (written | weights | shards), new)
 
 
 def exchange(folder: Path, outdated: set[str], new: Path) -> None:
