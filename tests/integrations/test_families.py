@@ -26,8 +26,8 @@ REQUIRED = {
     "vit",
 }
 
-# Stock transformers gives these other dtypes when it loads them than when it builds them, which moves their results.
-RECAST = {"codegen", "gptj", "ergo", "nemo_speechlm"}
+# transformers gives some tensors of these another dtype when it loads them than when it builds them.
+RECAST = {"codegen", "gptj", "deepseek_v4"}
 
 
 @pytest.fixture
