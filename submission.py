@@ -37,6 +37,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, fields, replace
 from torch.nn.functional import pad
+from triton.backends.amd.compiler import HIPOptions
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.runtime import driver
@@ -89,90 +90,43 @@ GFX950 = GFX950_PLAIN if GFX950_USE_PLAIN else GFX950_GLUON
 
 
 # ---- backends/gfx950/shared_rows.py
-# gfx950, up to a few hundred rows: a workgroup quantizes its rows of A into LDS, and its waves split N and K.
+# gfx950's fused GEMM: a workgroup rounds its rows of A into LDS, and its waves split N and K.
+# B goes from memory straight to the MFMA's registers. The activation mode plugs in as PLAN's `round`, `share`, `read`
+# and `multiply`.
 
 @gluon.jit(do_not_specialize=["m"])
 def shared_rows_gemm(out, a, b, scales, bias, m, row_stride, column_stride, N: tl.constexpr, K: tl.constexpr,
         STEPS: tl.constexpr, TRANSPOSED: tl.constexpr, PARTIAL: tl.constexpr, PLAN: tl.constexpr):
-    BLOCK_M: tl.constexpr = PLAN.block_m
-    BLOCK_N: tl.constexpr = PLAN.block_n
-    BLOCK_K: tl.constexpr = PLAN.block_k
-    WIDTH: tl.constexpr = PLAN.width
-    SLICE_K: tl.constexpr = PLAN.slice_k
-    WAVES: tl.constexpr = PLAN.warps
-    PARTS: tl.constexpr = PLAN.k_warps
-    CONVERT: tl.constexpr = PLAN.convert
-    B_CACHE: tl.constexpr = PLAN.b_cache
-    SLICES: tl.constexpr = BLOCK_K // SLICE_K
-    # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
-    EARLY: tl.constexpr = 1 if PLAN.interleave else SLICES
-    GROUPS: tl.constexpr = SLICE_K // 32
-    MFMA: tl.constexpr = mfma_layout(PLAN.mfma, PARTS, WAVES // PARTS, WIDTH)
-    B_SHAPE: tl.constexpr = (PARTS, SLICE_K // PARTS // 2, WIDTH)
-    A_CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
-    A_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(A_CODES, [PARTS, BLOCK_M, B_SHAPE[1]]), 0)
-    B_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, MFMA, 16), B_SHAPE), 1)
-    RAGGED: tl.constexpr = K % BLOCK_K != 0 or STEPS > 1
+    """If PARTIAL, the grid's second axis splits K, and `out` is [splits, M, N], for the reduce kernel to sum."""
+    m0, n0 = tile_origin(m, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
+    span = n0, gl.minimum(n0 + PLAN.block_n, N)
+    k0 = gl.program_id(1) * (STEPS * PLAN.block_k) if PARTIAL else 0
+    LOADS: tl.constexpr = quantizing_layout(PLAN.warps, PLAN.slice_k, PLAN.group_lanes, TRANSPOSED)
+    rows, k = tile_indices(PLAN.block_m, PLAN.slice_k, LOADS)
+    floats = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, 32 * column_stride)
+    sources = sources_of((floats,), b, scales, span, K, PLAN)
+    END: tl.constexpr = K if K % (STEPS * PLAN.block_k) else 0
+    total, _ = multiply_rows(load_step(sources, k0, END, PLAN), sources, None, bias, span, k0, END, STEPS, PLAN)
 
-    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, PLAN.group_m, PLAN.xcds)
-    k0 = gl.program_id(1) * (STEPS * BLOCK_K) if PARTIAL else 0
-    end = gl.minimum(k0 + STEPS * BLOCK_K, K) if STEPS > 1 else K
-    rows, k = tile_indices(BLOCK_M, SLICE_K, quantizing_layout(WAVES, SLICE_K, PLAN.group_lanes, TRANSPOSED))
-    a_first = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, column_stride)
-    # Loads return in order. With A's first, it is quantized while B is still on its way.
-    floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
-    scales_first = b_scale_slice(scales, n0, N, K, WIDTH, BLOCK_K)
-    runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
-    b_first = b_code_slice(b, n0, N, K, BLOCK_N, B_SHAPE, MFMA)
-    early = load_step(b_first, k0, end, EARLY * SLICE_K, SLICE_K, RAGGED, B_CACHE)
-    acc = gl.zeros([PARTS, BLOCK_M, WIDTH], gl.float32, MFMA)
-    begun = begin_tile(acc, bias, n0, N)
-
-    for _ in range(STEPS):
-        a_lds: tl.tuple = ()
-        b_codes = early
-        for i in gl.static_range(SLICES):
-            codes, exponents = quantize_tile(asm_fence(floats[i]), CONVERT, WAVES)
-            codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, gl.SwizzledSharedLayout(16, 1, 16, [1, 0]))
-            scales_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, a_scales_lds(BLOCK_M, GROUPS))
-            codes_lds.store(codes)
-            scales_lds.store(exponents)
-            a_lds += ((codes_lds, scales_lds),)
-            if i >= EARLY:
-                b_codes += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE),)
-        exponents = unshuffle_scale_tile(runs)
-        if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
-            exponents = gl.where(indices_of(exponents)[1] < (K - k0) // 32, exponents, 0)
-        b_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, in_lane_order(exponents.type.layout), exponents)
-        k0 += BLOCK_K
-        if STEPS > 1:  # The next step's loads take the registers as they come free.
-            floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
-            runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
-
-        shared: tl.tuple = ()
-        for i in gl.static_range(SLICES):
-            b_scales = read_parts(b_lds.slice(i * GROUPS, GROUPS, 1), PARTS, B_SCALES)
-            shared += ((read_parts(a_lds[i][0], PARTS, A_CODES), read_parts(a_lds[i][1], PARTS, A_SCALES), b_scales),)
-        if SLICES > 1:
-            acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
-        early = ()
-        for i in gl.static_range(SLICES):
-            acc = batched_mfma_scaled(shared[i][0], shared[i][1], "E2M1", b_codes[i], shared[i][2], acc)
-            if i < EARLY:
-                early += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE) if STEPS > 1 else b_codes[i],)
-    finish_tile(out, acc, begun, m0, n0, m, N, PARTIAL, PLAN)
+    result = in_rows(total.to(out.dtype.element_ty), PLAN)
+    rows, n = indices_of(result)
+    rows, n = m0 + rows, n0 // 32 * 32 + n
+    offsets = (gl.program_id(1) * m + rows if PARTIAL else rows) * N + n
+    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
+    inside = (rows < m) & in_span(n, span)
+    gl.amd.cdna4.buffer_store(result, out, offsets, inside, PLAN.out_cache)
 
 
 @gluon.jit
-def load_step(first, k0, end, BLOCK_K: tl.constexpr, SLICE_K: tl.constexpr, RAGGED: tl.constexpr, CACHE: tl.constexpr):
-    slices: tl.tuple = ()
-    for i in gl.static_range(0, BLOCK_K, SLICE_K):
-        slices += (load_slice(first, k0 + i, end, RAGGED, CACHE),)
-    return slices
+def sources_of(a, b, scales, span, K: tl.constexpr, PLAN: tl.constexpr):
+    """`span` bounds the tile's columns."""
+    SHAPE: tl.constexpr = (PLAN.k_warps, PLAN.slice_k // PLAN.k_warps // 2, PLAN.width)
+    codes = b_code_slice(b.to(gl.pointer_type(PLAN.b_type)), span, K, SHAPE, PLAN.sums)
+    return Sources(a, b_scale_slice(scales, span, K, PLAN.width, PLAN.block_k), codes)
 
 
 @gluon.jit
-def b_scale_slice(scales, n0, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr):
+def b_scale_slice(scales, span, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr):
     """A step's scales of B as they lie in memory, 16 bytes to a lane. Lanes that are left over load nothing."""
     WAVES: tl.constexpr = gl.num_warps()
     RUN: tl.constexpr = max(triton.next_power_of_2(BLOCK_K), 1024 * WAVES * 32 // WIDTH)
@@ -180,16 +134,62 @@ def b_scale_slice(scales, n0, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.conste
     ALONG: tl.constexpr = min(WAVES, RUN // 16 // LANES)
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 16], [64 // LANES, LANES], [WAVES // ALONG, ALONG], [1, 0])
     block, byte = tile_indices(WIDTH // 32, RUN, LAYOUT)
-    n = n0 // 32 * 32 + block * 32
-    return Slice(scales, n // 32 * scale_offset(32, 0, K) + byte, (n < N) & (byte < BLOCK_K), byte // 256 * 256, 1)
+    n = span[0] // 32 * 32 + block * 32
+    inside = (n < span[1]) & (byte < BLOCK_K)
+    return Slice(scales, n // 32 * scale_offset(32, 0, K) + byte, inside, byte // 256 * 256, 32)
 
 
-@gluon.constexpr_function
-def a_scales_lds(rows, groups):
-    """A word holds four scales that one lane needs, and the 64 words that a wave reads lie in 64 banks."""
-    down, along = ([1 << bit for bit in range(size.bit_length() - 1)] for size in (rows, groups))
-    low, high = [[0, 4], [0, 8], [0, 1], [0, 2]], [[0, group] for group in along[4:]]
-    return gl.SharedLinearLayout(low + [[row, 0] for row in down] + high)
+@gluon.jit
+def multiply_rows(loaded, sources, following, bias, span, k0, END: tl.constexpr, STEPS: tl.constexpr,
+        PLAN: tl.constexpr):
+    """A tile's sums with the bias, from its first step's loads. Then those of the `following` tile, if there is one."""
+    acc = gl.zeros([PLAN.k_warps, PLAN.block_m, PLAN.width], gl.float32, PLAN.sums)
+    begun = begin_sums(acc, bias, span)
+    for _ in range(STEPS - 1):
+        acc, loaded = take_step(acc, loaded, sources, k0, sources, k0 + PLAN.block_k, END, PLAN)
+        k0 += PLAN.block_k
+    acc, loaded = take_step(acc, loaded, sources, k0, following, 0, END, PLAN)
+    return finish_sums(acc, begun), loaded
+
+
+@gluon.jit
+def take_step(acc, loaded, sources, k0, following, k1, END: tl.constexpr, PLAN: tl.constexpr):
+    """Adds the step that was loaded from k0. The registers that come free take the `following` step, from k1."""
+    SLICE_K: tl.constexpr = PLAN.slice_k
+    SLICES: tl.constexpr = PLAN.block_k // SLICE_K
+    a, runs, codes = loaded
+    EARLY: tl.constexpr = len(codes)
+    shared: tl.tuple = ()
+    for i in gl.static_range(SLICES):
+        shared += (PLAN.share(PLAN.round(a[i], PLAN)),)
+        if i >= EARLY:
+            codes += (load_slice(sources.codes, k0 + i * SLICE_K, END, PLAN.b_cache),)
+    exponents = unshuffle_scale_tile(runs)
+    b_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, in_lane_order(exponents.type.layout), exponents)
+    a = ()
+    if following is not None:
+        for i in gl.static_range(0 if PLAN.paced else SLICES):
+            a += (load_a(following, k1 + i * SLICE_K, END),)
+        runs = load_slice(following.scales, k1, END, PLAN.b_cache)
+
+    operands: tl.tuple = ()
+    for i in gl.static_range(SLICES):
+        scales = read_b_scales(b_lds, i * SLICE_K, (END - k0) // 32 if END % 256 else None, PLAN)
+        operands += ((scales,) if PLAN.paced else (scales, PLAN.read(shared[i], PLAN.k_warps, PLAN.sums)),)
+    if SLICES > 1 and PLAN.bits == 4 and not PLAN.paced:
+        acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
+    next_codes: tl.tuple = ()
+    for i in gl.static_range(SLICES):
+        if PLAN.paced and following is not None:
+            a += (load_a(following, k1 + i * SLICE_K, END),)
+            memory_fence("")
+        rows = PLAN.read(shared[i], PLAN.k_warps, PLAN.sums) if PLAN.paced else operands[i][1]
+        acc = PLAN.multiply(rows, codes[i], operands[i][0], acc)
+        if following is not None and i < EARLY:
+            if PLAN.bits < 16:
+                acc = asm_fence(acc)  # A load ahead of this MFMA would need other registers, and then a copy.
+            next_codes += (load_slice(following.codes, k1 + i * SLICE_K, END, PLAN.b_cache),)
+    return acc, (a, runs, next_codes)
 
 
 @gluon.constexpr_function
@@ -199,107 +199,33 @@ def in_lane_order(layout):
 
 
 @gluon.jit
-def read_parts(lds, PARTS: tl.constexpr, LAYOUT: tl.constexpr):
-    """[rows, k] in LDS as [parts, rows, k / parts]."""
-    ROWS: tl.constexpr = lds.shape[0]
-    SIZE: tl.constexpr = lds.shape[1] // PARTS
-    whole = gl.zeros([PARTS, ROWS, SIZE], gl.uint8, LAYOUT).permute(1, 0, 2).reshape(ROWS, PARTS * SIZE)
-    parts = lds.load(whole.type.layout).reshape(ROWS, PARTS, SIZE).permute(1, 0, 2)
-    return gl.convert_layout(parts, LAYOUT, assert_trivial=True)
-
-
-# ---- backends/gfx950/lanes.py
-# What the Gluon kernels for gfx950 share: operands in the lanes where the scaled MFMA wants them.
-# A lane holds one scale group of one row or column: 16 bytes of codes, and their scale. Tensors have a leading
-# dimension, `parts`, for the waves that split K: A is [parts, rows, k] and B is [parts, k, columns].
-
-@gluon.constexpr_function
-def mfma_layout(size, parts, across, columns):
-    """Waves as `parts` of K by `across` N. A word of B's scales spans 32 columns, so those stay in one wave."""
-    tiles = 2 if size == 16 and columns >= 32 * across else 1
-    return gl.amd.AMDMFMALayout(4, [size, size, 2048 // size], True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
-
-
-@gluon.constexpr_function
-def scale_layout(codes, operand):
-    """The layout [parts, rows or columns, groups] that puts each scale in the lane that has its codes."""
-    side, k = (1, 2) if operand == 0 else (2, 1)
-    registers, lanes, waves, shape = [
-        [[basis[0], basis[side], basis[k] // 16] for basis in bases]
-        for bases in (codes.reg_bases[4:], codes.lane_bases, codes.warp_bases, [codes.shape])
-    ]
-    return gl.DistributedLinearLayout(registers, lanes, waves, [], shape[0])
+def load_a(sources, k0, END: tl.constexpr):
+    return [load_slice(each, k0, END, "") for each in sources.a]
 
 
 @gluon.jit
-def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-
-
-@gluon.constexpr_function
-def quantizing_layout(waves, k, group_lanes, transposed):
-    """For [rows, k] of A. Lanes run the way that A lies in memory, so that a wave reads whole cache lines."""
-    width = 32 // group_lanes
-    lanes = 4 if transposed else min(64, k // width)
-    along = min(waves, k // width // lanes)
-    order = [0, 1] if transposed else [1, 0]
-    return gl.BlockedLayout([1, width], [64 // lanes, lanes], [waves // along, along], order)
-
-
-class Slice(NamedTuple):
-    """Where the first slice along K of an operand's tile lies."""
-
-    base: tl.tensor
-    offsets: tl.tensor
-    inside: tl.tensor
-    k: tl.tensor  # of each element
-    stride: tl.tensor  # what a step of one along K adds to the offsets
+def read_b_scales(lds, first: tl.constexpr, groups, PLAN: tl.constexpr):
+    """The scales of the slice from `first` on. The step's from `groups` on, if given, are padding, and may be NaN."""
+    SHAPE: tl.constexpr = (PLAN.k_warps, PLAN.slice_k // PLAN.k_warps // 2, PLAN.width)
+    LAYOUT: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, PLAN.sums, 16), SHAPE), 1)
+    scales = read_parts(lds.slice(first // 32, PLAN.slice_k // 32, 1), PLAN.k_warps, LAYOUT)
+    if groups is not None:
+        scales = gl.where(first // 32 + k_index(PLAN.k_warps, scales.shape[2], 2, LAYOUT) < groups, scales, 0)
+    return scales
 
 
 @gluon.jit
-def load_slice(first, k0, end, RAGGED: tl.constexpr, CACHE: tl.constexpr):
-    """The slice that starts at k0. If RAGGED, it is zero from `end` on."""
-    inside = first.inside & (first.k < end - k0) if RAGGED else first.inside
-    return gl.amd.cdna4.buffer_load(first.base, first.offsets + k0 * first.stride, inside, cache=CACHE)
-
-
-@gluon.jit
-def b_code_slice(b, n0, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, SHAPE: tl.constexpr,
-        MFMA: tl.constexpr):
-    """B's codes [parts, bytes, columns]. The shuffle is the MFMA's lane order: a wave's load is 1 KB without a gap."""
-    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16)
-    left, n, byte = n0 // 32 * 32, axis_index(SHAPE[2], 2, CODES), k_index(SHAPE[0], SHAPE[1], 1, CODES)
-    offsets = code_offset(left, 0, K) + code_offset(n, byte, K)
-    return Slice(b, offsets, in_tile(left + n, n0, N, BLOCK_N, SHAPE[2]), byte // 16 * 32, 8)
-
-
-@gluon.jit
-def axis_index(SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
-    """0 to SIZE along one axis of a three-dimensional layout."""
-    LOW: tl.constexpr = 1 if AXIS == 0 else 0
-    HIGH: tl.constexpr = 1 if AXIS == 2 else 2
-    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)
-
-
-@gluon.jit
-def k_index(PARTS: tl.constexpr, SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
-    return axis_index(PARTS, 0, LAYOUT) * SIZE + axis_index(SIZE, AXIS, LAYOUT)
-
-
-@gluon.jit
-def in_tile(n, n0, N: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr):
-    """Which of WIDTH columns are among the BLOCK_N from n0 on. The others are neither loaded nor stored."""
-    inside = n < N if N % BLOCK_N != 0 else n == n
-    if BLOCK_N < WIDTH:
-        inside &= (n >= n0) & (n < n0 + BLOCK_N)
-    return inside
-
-
-@gluon.jit
-def indices_of(tile):
-    LAYOUT: tl.constexpr = tile.type.layout
-    return tile_indices(tile.shape[0], tile.shape[1], LAYOUT)
+def load_step(sources, k0, END: tl.constexpr, PLAN: tl.constexpr):
+    """Loads return in order. With A's first, it is quantized while B is still on its way."""
+    a: tl.tuple = ()
+    for i in gl.static_range(0, PLAN.block_k, PLAN.slice_k):
+        a += (load_a(sources, k0 + i, END),)
+    runs = load_slice(sources.scales, k0, END, PLAN.b_cache)
+    codes: tl.tuple = ()
+    # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
+    for i in gl.static_range(0, PLAN.slice_k if PLAN.interleave else PLAN.block_k, PLAN.slice_k):
+        codes += (load_slice(sources.codes, k0 + i, END, PLAN.b_cache),)
+    return a, runs, codes
 
 
 # ---- backends/common/tiles.py
@@ -325,8 +251,8 @@ def tile_origin(m, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 
 
 @triton.jit
-def load_bias(bias, columns, N: tl.constexpr):
-    return tl.load(bias + tl.minimum(columns, N - 1))[None, :]
+def load_bias(bias, columns, end):
+    return tl.load(bias + tl.minimum(columns, end - 1))[None, :]
 
 
 @triton.jit
@@ -340,10 +266,108 @@ def result_offsets(rows, columns, m, N: tl.constexpr, PARTIAL: tl.constexpr):
     return rows[:, None] * N + columns[None, :], inside
 
 
+# ---- backends/gfx950/grouped_rows.py
+# shared_rows over a stack of experts. A workgroup stays on its CU and takes tile after tile.
+# The routing is known only on the GPU. So the kernel chooses its tiles' width there, to fill whole rounds of workgroups.
+
+XCDS = tl.constexpr(8)
+
+
+# ---- backends/gfx950/lanes.py
+# What the Gluon kernels for gfx950 share: operands in the lanes where the scaled MFMA wants them.
+# A lane holds one scale group of one row or column: 16 bytes of codes, and their scale. Tensors have a leading
+# dimension, `parts`, for the waves that split K: A is [parts, rows, k] and B is [parts, k, columns].
+
+@gluon.constexpr_function
+def quantizing_layout(waves, k, group_lanes, transposed):
+    """For [rows, k] of A. Lanes run the way that A lies in memory, so that a wave reads whole cache lines."""
+    width = 32 // group_lanes
+    lanes = 4 if transposed else min(64, k // width)
+    along = min(waves, k // width // lanes)
+    order = [0, 1] if transposed else [1, 0]
+    return gl.BlockedLayout([1, width], [64 // lanes, lanes], [waves // along, along], order)
+
+
+@gluon.jit
+def tile_indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def b_code_slice(b, span, K: tl.constexpr, SHAPE: tl.constexpr, MFMA: tl.constexpr):
+    """B's codes [parts, bytes, columns]. The shuffle is the MFMA's lane order: a wave's load is 1 KB without a gap."""
+    SIZE: tl.constexpr = b.dtype.element_ty.primitive_bitwidth // 8
+    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16 // SIZE)
+    left, n, place = span[0] // 32 * 32, axis_index(SHAPE[2], 2, CODES), k_index(SHAPE[0], SHAPE[1] // SIZE, 1, CODES)
+    group = place // (16 // SIZE)
+    offsets = (code_offset(left, 0, K) + code_offset(n, 16 * group, K)) // SIZE + place % (16 // SIZE)
+    return Slice(b, offsets, in_span(left + n, span), group * 32, 256 // SIZE)
+
+
+@gluon.jit
+def axis_index(SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
+    """0 to SIZE along one axis of a three-dimensional layout."""
+    LOW: tl.constexpr = 1 if AXIS == 0 else 0
+    HIGH: tl.constexpr = 1 if AXIS == 2 else 2
+    return gl.arange(0, SIZE, gl.SliceLayout(LOW, gl.SliceLayout(HIGH, LAYOUT))).expand_dims(LOW).expand_dims(HIGH)
+
+
+@gluon.jit
+def k_index(PARTS: tl.constexpr, SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT: tl.constexpr):
+    return axis_index(PARTS, 0, LAYOUT) * SIZE + axis_index(SIZE, AXIS, LAYOUT)
+
+
+@gluon.jit
+def in_span(n, span):
+    """Which columns are the tile's own. The others are neither loaded nor stored."""
+    return (n >= span[0]) & (n < span[1])
+
+
+@gluon.jit
+def load_slice(first, k0, END: tl.constexpr, CACHE: tl.constexpr):
+    """The slice that starts at k0. It is zero from END on, which is K if a step can overhang that, and else 0."""
+    inside = first.inside & (first.k < END - k0) if END else first.inside
+    return gl.amd.cdna4.buffer_load(first.base, first.offsets + k0 // 32 * first.stride, inside, cache=CACHE)
+
+
+@gluon.constexpr_function
+def scale_layout(codes, operand):
+    """The layout [parts, rows or columns, groups] that puts each scale in the lane that has its codes."""
+    side, k = (1, 2) if operand == 0 else (2, 1)
+    registers, lanes, waves, shape = [
+        [[basis[0], basis[side], basis[k] // 16] for basis in bases]
+        for bases in (codes.reg_bases[4:], codes.lane_bases, codes.warp_bases, [codes.shape])
+    ]
+    return gl.DistributedLinearLayout(registers, lanes, waves, [], shape[0])
+
+
+@gluon.jit
+def read_parts(lds, PARTS: tl.constexpr, LAYOUT: tl.constexpr):
+    """[rows, k] in LDS as [parts, rows, k / parts]."""
+    ROWS: tl.constexpr = lds.shape[0]
+    SIZE: tl.constexpr = lds.shape[1] // PARTS
+    whole = gl.zeros([PARTS, ROWS, SIZE], lds.dtype, LAYOUT).permute(1, 0, 2).reshape(ROWS, PARTS * SIZE)
+    parts = lds.load(whole.type.layout).reshape(ROWS, PARTS, SIZE).permute(1, 0, 2)
+    return gl.convert_layout(parts, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def indices_of(tile):
+    LAYOUT: tl.constexpr = tile.type.layout
+    return tile_indices(tile.shape[0], tile.shape[1], LAYOUT)
+
+
 # ---- backends/common/shuffle.py
 # Where a kernel finds B's codes and scales: the shuffles of formats/layouts.py, as offsets. Gluon can call these too.
 # Offsets are sums of a part for the row and a part for the place along K, so a kernel can take the two apart:
 # offset(n0 + n, g0 + g) = offset(n0, g0) + offset(n, g) whenever n0 % 32 == 0 and g0 % 8 == 0.
+
+@triton.jit
+def code_offset(n, byte, K: tl.constexpr):
+    """Byte `byte` of row n's K / 2. The 16 bytes of a group lie together, next to those of the 15 neighbouring rows."""
+    return n // 16 * (8 * K) + n % 16 * 16 + (byte // 16 * 256 + byte % 16)
+
 
 @triton.jit
 def scale_offset(n, group, K: tl.constexpr):
@@ -364,12 +388,6 @@ def scale_byte(n, group):
 
 
 @triton.jit
-def code_offset(n, byte, K: tl.constexpr):
-    """Byte `byte` of row n's K / 2. The 16 bytes of a group lie together, next to those of the 15 neighbouring rows."""
-    return n // 16 * (8 * K) + n % 16 * 16 + (byte // 16 * 256 + byte % 16)
-
-
-@triton.jit
 def unshuffle_scale_tile(runs):
     """[rows / 32, k], each the run of bytes from scale_offset(32 * i, k0 / 32) on, as [rows, k / 32]."""
     ROWS: tl.constexpr = runs.shape[0] * 32
@@ -386,21 +404,18 @@ def unshuffle_code_tile(runs):
 
 
 # ---- backends/gfx950/epilogue.py
-# How the fused Gluon kernel ends: the parts of K are summed, and the tile is stored in whole rows.
+# How a tile's sums leave the MFMA's lanes: through LDS, which sums the waves' parts of K and gives whole rows.
 
 @gluon.jit
-def begin_tile(acc, bias, n0, N: tl.constexpr):
-    """What finish_tile needs, taken early: the bias, and LDS that no operand shares, which would cost a barrier."""
-    lds = gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]))
-    across = gl.arange(0, acc.shape[2], gl.SliceLayout(0, row_layout(gl.num_warps(), acc.shape)))
-    return (lds,) if bias is None else (lds, load_bias(bias, n0 // 32 * 32 + across, N))
-
-
-@gluon.constexpr_function
-def row_layout(waves, shape):
-    """summing_layout, once the parts are summed."""
-    parts = summing_layout(waves, shape)
-    return gl.BlockedLayout(parts.size_per_thread[1:], parts.threads_per_warp[1:], [waves, 1], [1, 0])
+def begin_sums(acc, bias, span):
+    """Taken early: the bias, and LDS that no operand shares, which would cost a barrier."""
+    LAYOUT: tl.constexpr = acc.type.layout if acc.shape[0] == 1 else summing_layout(gl.num_warps(), acc.shape)
+    n = span[0] // 32 * 32 + gl.arange(0, acc.shape[2], gl.SliceLayout(0, gl.SliceLayout(0, LAYOUT)))
+    biases = () if bias is None else (gl.amd.cdna4.buffer_load(bias, n, n < span[1]),)
+    lds: tl.tuple = ()
+    if acc.shape[0] > 1:
+        lds = (gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0])),)
+    return biases, lds
 
 
 @gluon.constexpr_function
@@ -413,133 +428,39 @@ def summing_layout(waves, shape):
 
 
 @gluon.jit
-def finish_tile(out, acc, begun, m0, n0, m, N: tl.constexpr, PARTIAL: tl.constexpr, PLAN: tl.constexpr):
-    """If PARTIAL, `out` is [splits, M, N], for a second launch to sum."""
-    ROWS: tl.constexpr = row_layout(gl.num_warps(), acc.shape)
-    begun[0].store(acc)
-    total = gl.sum(begun[0].load(summing_layout(gl.num_warps(), acc.shape)), 0)
-    total = gl.convert_layout(total, ROWS, assert_trivial=True)
-    rows, n = tile_indices(acc.shape[1], acc.shape[2], ROWS)
-    rows, n = m0 + rows, n0 // 32 * 32 + n
-    wanted = rows < m
-    if len(begun) > 1:
-        total += begun[1]
-    if PARTIAL:
-        rows += gl.program_id(1) * m
-    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
-    inside = wanted & in_tile(n, n0, N, PLAN.block_n, acc.shape[2])
-    gl.amd.cdna4.buffer_store(total.to(out.dtype.element_ty), out, rows * N + n, inside, PLAN.out_cache)
+def finish_sums(acc, begun):
+    biases, lds = begun
+    if len(lds):
+        lds[0].store(acc)
+        acc = lds[0].load(summing_layout(gl.num_warps(), acc.shape))
+    return gl.sum(acc, 0) + biases[0][None, :] if len(biases) else gl.sum(acc, 0)
 
 
-# ---- backends/gfx950/convert.py
-# Quantizes a tile of A in registers, with gfx950's convert. Triton and Gluon kernels share this code.
-
-@triton.jit
-def quantize_tile(tile, CONVERT: tl.constexpr, WAVES: tl.constexpr):
-    """The uint8 codes [..., k / 2] and scales [..., k / 32] of a tile [..., k] that WAVES waves hold."""
-    WORDS: tl.constexpr = 4 if tile.numel >= 2048 * WAVES else 2 if tile.numel >= 1024 * WAVES else 1  # in a lane
-    x = tile.reshape(tile.numel // 32, 32)
-    low, high = split_pairs(x)
-    # Each of these is [groups, 4], with an element for each word of codes.
-    if CONVERT == "bf16" and x.dtype == tl.bfloat16:
-        pairs = low.to(tl.uint16, bitcast=True).to(tl.uint32) | high.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
-        # Read as a float32, a pair is its high half with extra bits too low to change the scale.
-        floats = split_fours(pairs.to(tl.float32, bitcast=True)) + split_fours(low.to(tl.float32))
-        # A word takes the register of a widened half. If it took a part of a load's, LLVM would crash in a loop.
-        inputs = floats[4:5] + split_fours(pairs)
-    else:
-        l0, l1, l2, l3 = split_fours(low.to(tl.float32))
-        h0, h1, h2, h3 = split_fours(high.to(tl.float32))
-        inputs = (l0, h0, l1, h1, l2, h2, l3, h3)
-        floats = inputs
-    SPREAD: tl.constexpr = tile.numel < 512 * WAVES  # A word spans lanes, so each of `floats` would pass through LDS.
-    exponents = scale_exponents(x) if SPREAD else amax_exponents(tl.max(largest_magnitude(floats), 1))
-    inputs += (exponents[:, None] << 23,)
-    ASM: tl.constexpr = convert_asm(len(inputs) // 4, WORDS)
-    words = tl.inline_asm_elementwise(ASM, convert_constraints(len(inputs), WORDS), inputs, tl.uint32, True, WORDS)
-    codes = word_bytes(words).reshape(narrow_shape(tile.shape, 2))
-    return codes, exponents.to(tl.uint8).reshape(narrow_shape(tile.shape, 32))
+@gluon.jit
+def in_rows(tile, PLAN: tl.constexpr):
+    """For its store. With no parts to sum, a tile passes through LDS only now, when it is narrower."""
+    EACH: tl.constexpr = max(1, min(128 // tile.dtype.primitive_bitwidth, tile.numel // (64 * PLAN.warps)))
+    return through_lds(tile, EACH) if PLAN.k_warps == 1 else tile
 
 
-@triton.jit
-def split_fours(x):
-    """Elements 0, 1, 2 and 3 of every four in [groups, n]."""
-    even, odd = split_pairs(x)
-    x0, x2 = split_pairs(even)
-    x1, x3 = split_pairs(odd)
-    return x0, x1, x2, x3
+@gluon.jit
+def through_lds(tile, EACH: tl.constexpr):
+    """In whole rows, with EACH neighbours in a lane."""
+    lds = gl.allocate_shared_memory(tile.dtype, tile.shape, gl.SwizzledSharedLayout(4, 1, 16, [1, 0]), tile)
+    BANKS: tl.constexpr = 2048 // tile.dtype.primitive_bitwidth  # the elements that fill them once
+    return lds.load(along_rows(gl.num_warps(), min(tile.shape[1], BANKS), EACH))
 
 
-@triton.jit
-def largest_magnitude(floats):
-    """As bits, which order as the magnitudes do, with NaN on top."""
-    largest = tl.abs(floats[0])
-    for i in tl.static_range(1, len(floats)):
-        largest = max_with_nan(largest, tl.abs(floats[i]))
-    return largest.to(tl.uint32, bitcast=True)
+@gluon.constexpr_function
+def along_rows(waves, columns, each):
+    lanes = min(64, columns // each)
+    return gl.BlockedLayout([1, each], [64 // lanes, lanes], [waves, 1], [1, 0])
 
 
-@triton.constexpr_function
-def convert_asm(operands, words):
-    """Assembly that fills `words` registers with codes. Its inputs are `operands` values a byte, then the divisors.
+# ---- backends/gfx950/sort.py
+# The first launch of a layer of experts with many pairs: it sorts them by expert, and can quantize x beside that.
 
-    A convert's result needs one wait state before the next convert into that word, so the words take turns.
-    An MFMA needs two, and the compiler cannot see into the string: hence the closing s_nop.
-    """
-    opcode = "v_cvt_scalef32_pk_fp4_f32" if operands == 2 else "v_cvt_scalef32_pk_fp4_bf16"
-    first = 1 if operands == 2 else 2  # Pairs follow an input that is only there to be overwritten.
-    lines = []
-    for byte in range(4):
-        for word in range(words):
-            places = [0, *range(first + byte * operands, first + (byte + 1) * operands), first + 4 * operands]
-            registers = ", ".join([f"${place * words + word}" for place in places])
-            lines.append(f"{opcode} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
-    return ("\n" if words > 1 else "\ns_nop 0\n").join(lines) + "\ns_nop 1"
-
-
-@triton.constexpr_function
-def convert_constraints(inputs, words):
-    """Each word overwrites its first input. Any other register might be one that an MFMA in flight has yet to write."""
-    return ",".join(["=&v"] * words + [f"{word}" for word in range(words)] + ["v"] * ((inputs - 1) * words))
-
-
-@triton.jit
-def word_bytes(words):
-    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
-    return tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
-
-
-@triton.constexpr_function
-def narrow_shape(shape, factor):
-    return [*shape[:-1], shape[-1] // factor]
-
-
-# ---- backends/common/groups.py
-# The steps of rounding A that gfx950's convert and the portable kernel share.
-
-@triton.jit
-def split_pairs(x):
-    """The even and the odd elements of [groups, n]."""
-    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-
-
-@triton.jit
-def scale_exponents(groups):
-    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
-    return amax_exponents(tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True))
-
-
-@triton.jit
-def amax_exponents(amax):
-    """The scale for the float32 bits of an amax: its exponent field, rounded up from 1.75, less 2, and at least 0."""
-    ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
-    INFINITY: tl.constexpr = 255 << 23
-    return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
-
-
-@triton.jit
-def max_with_nan(x, y):
-    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+GROUPS = tl.constexpr(256)  # that a workgroup quantizes
 
 
 # ---- backends/gfx950/fence.py
@@ -554,18 +475,10 @@ def asm_fence(x):
     return tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, False, 32 // x.dtype.primitive_bitwidth)
 
 
-# ---- runtime/compat.py
-# Every private name of torch and Triton that the package uses. Most give way to a public route if missing.
-
-@tl.core.builtin
-def batched_mfma_scaled(a, a_scales, A_FORMAT: tl.constexpr, b, b_scales, acc, _semantic = None):
-    """gl.amd.cdna4.mfma_scaled with FP4 weights. In Triton 3.6 that refuses a leading dimension, which the op takes.
-
-    Without these names the kernel fails to compile, and the call warns and takes the plain plan.
-    """
-    formats = pkgutil.resolve_name("triton._C.libtriton:ir.ScaleDotElemTypeTY")
-    operands = a.handle, a_scales.handle, getattr(formats, A_FORMAT.value), b.handle, b_scales.handle, formats.E2M1
-    return tl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
+@triton.jit
+def memory_fence(ASM: tl.constexpr):
+    """An asm that LLVM moves no load or store across, of LDS or of global memory."""
+    tl.inline_asm_elementwise(ASM, "=v,~{memory}", [], tl.int32, False, 1)
 
 
 # ---- backends/common/reduce.py
@@ -588,22 +501,27 @@ def reduce_partials(partials, bias, out, m, N: tl.constexpr, SPLITS: tl.constexp
 # gfx950: quantizes all of A into memory. With many tiles across N, that beats quantizing it again in each.
 
 @gluon.jit(do_not_specialize=["m"])
-def quantize_groups(a, a_codes, a_scales, m, row_stride, column_stride, K: tl.constexpr, CONVERT: tl.constexpr,
-        TRANSPOSED: tl.constexpr, SHUFFLE_CODES: tl.constexpr, SHUFFLE_SCALES: tl.constexpr):
+def quantize_groups(a, a_codes, a_scales, m, row_stride, column_stride, K: tl.constexpr, PLAN: tl.constexpr):
     """A workgroup takes 32 rows by 256 of K, which is one block of shuffled scales."""
     m0, k0 = tile_origin(m, K, 32, 256, 1, 1)
-    row, k = tile_indices(32, 256, quantizing_layout(4, 256, 2, TRANSPOSED))
+    row, k = tile_indices(32, 256, quantizing_layout(4, 256, 2, PLAN.transposed))
     row, k = m0 + row, k0 + k
     x = gl.amd.cdna4.buffer_load(a, row * row_stride + k * column_stride, (row < m) & (k < K))
-    codes, exponents = quantize_tile(asm_fence(x), CONVERT, 4)
+    store_quantized(asm_fence(x), a_codes, a_scales, m0, m, k0, K, PLAN)
+
+
+@gluon.jit
+def store_quantized(x, a_codes, a_scales, m0, m, k0, K: tl.constexpr, PLAN: tl.constexpr):
+    codes, exponents = PLAN.quantize(x, PLAN.convert, gl.num_warps())
 
     row, byte = indices_of(codes)
-    row, byte = m0 + row, k0 // 2 + byte
-    offsets = code_offset(row, byte, K) if SHUFFLE_CODES else row * (K // 2) + byte
-    gl.amd.cdna4.buffer_store(codes, a_codes, offsets, (row < m) & (byte < K // 2))
+    ROW: tl.constexpr = K * PLAN.bits // 8
+    row, byte = m0 + row, k0 // 8 * PLAN.bits + byte
+    offsets = code_offset(row, byte, 2 * ROW) if PLAN.shuffle_codes else row * ROW + byte
+    gl.amd.cdna4.buffer_store(codes, a_codes, offsets, (row < m) & (byte < ROW))
     row, group = indices_of(exponents)
     row, group = m0 + row, k0 // 32 + group
-    offsets = scale_offset(row, group, K) if SHUFFLE_SCALES else row * (K // 32) + group
+    offsets = scale_offset(row, group, K) if PLAN.shuffle_scales else row * (K // 32) + group
     gl.amd.cdna4.buffer_store(exponents, a_scales, offsets, (row < m) & (group < K // 32))
 
 
@@ -631,7 +549,6 @@ def tile_product(inputs, strides, rows, n0, N: tl.constexpr, K: tl.constexpr, ST
     BLOCK_N: tl.constexpr = PLAN.block_n
     BLOCK_K: tl.constexpr = PLAN.block_k
     A_BITS: tl.constexpr = PLAN.a_bits
-    B_CACHE: tl.constexpr = PLAN.b_cache
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
     PADDED_K: tl.constexpr = (K + 255) // 256 * 256
     ROW: tl.constexpr = K * A_BITS // 8
@@ -648,8 +565,8 @@ def tile_product(inputs, strides, rows, n0, N: tl.constexpr, K: tl.constexpr, ST
                 load_span(a + rows * ROW, k0 // 8 * A_BITS, 1, BLOCK_K // 8 * A_BITS, ROW, RAGGED, ""),
                 load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
             )
-        codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, B_CACHE))
-        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, B_CACHE))
+        codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, PLAN.b_cache))
+        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, PLAN.b_cache))
         if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
             exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
         acc = PLAN.multiply(x, codes, exponents, acc, PLAN)
@@ -672,13 +589,12 @@ def load_span(starts, first, stride, WIDTH: tl.constexpr, END: tl.constexpr, RAG
 
 # ---- runtime/problem.py
 
-# A SwiGLU's limit (math.inf for none), alpha and offset. Its g is a product's even columns, and its u the odd ones.
 GateConstants = tuple[float, float, float]
 
 
 class Gpu(NamedTuple):
-    arch: str  # "cpu", or a GPU's name, such as "gfx950" or "sm90"
-    processors: int  # SMs or CUs
+    arch: str
+    processors: int
     has_aiter: bool = False
 
 
@@ -687,15 +603,15 @@ class Problem(NamedTuple):
     n: int
     k: int
     gpu: Gpu
-    dtype: torch.dtype = torch.bfloat16  # of A, the bias and the result: bfloat16 or float16
-    strides: tuple[int, ...] | None = None  # of A's rows and columns, in elements. None is contiguous.
+    dtype: torch.dtype = torch.bfloat16
+    strides: tuple[int, ...] | None = None
     has_bias: bool = False
     activation_bits: int = 4
-    experts: int = 0  # weights in the stack. With 0 there is one weight, for every row.
-    top_k: int = 1  # rows of the product that share a row of A
-    gate: GateConstants | None = None  # turns each two columns of the product into one of the result
-    aligned: bool = True  # whether A starts at a multiple of 16 bytes
-    follows_gemm: bool = False  # whether the launch before it is its layer's first GEMM
+    experts: int = 0
+    top_k: int = 1
+    gate: GateConstants | None = None
+    aligned: bool = True
+    follows_gemm: bool = False
 
     @property
     def shape(self):
@@ -751,16 +667,17 @@ class Plan(ABC):
 
 
 class PlanText(str):
-    plan: Plan
+    plan: Plan | None
+    parts: dict[str, Any]
 
     def __getattr__(self, name):
-        return getattr(self.plan, name)
+        return tl.constexpr(self.parts[name] if name in self.parts else getattr(self.plan, name))
 
 
 @functools.lru_cache(maxsize=1024)
 def as_constexpr(plan, **parts):
     text = PlanText(repr([plan, {name: getattr(part, "cache_key", part) for name, part in parts.items()}]))
-    vars(text).update(parts, plan=plan)
+    text.plan, text.parts = plan, parts
     return text
 
 
@@ -779,10 +696,8 @@ def to_mxfp4(x):
     groups = x.float().unflatten(-1, (x.shape[-1] // GROUP_SIZE, GROUP_SIZE))
     size = groups.abs()
     amax = size.amax(-1, keepdim=True)
-    # The added bit carries into the exponent from 1.75 up; the largest element, 6, has exponent 2.
     scales = (((amax.view(torch.int32) + 0x200000) >> 23) - 2).clamp_(0, 253)
     size *= ((254 - scales) << 23).view(torch.float32)
-    # Codes are 0.5 apart up to 2, 1 apart up to 4 and 2 apart beyond. round() takes a tie to the even code.
     codes = (size * 2).round_().clamp_(max=size.round().add_(2)).clamp_(max=(size / 2).round_().add_(4))
     codes = codes.nan_to_num_(7).clamp_(max=7).to(torch.uint8).add_(groups.signbit(), alpha=8).flatten(-2)
     scales = scales.masked_fill_(~amax.isfinite(), NAN_SCALE).to(torch.uint8).squeeze(-1)
@@ -866,13 +781,13 @@ def reduce_launch(problem, splits):
 
 @dataclass(frozen=True)
 class TiledPlan(Plan):
-    widths: ClassVar[Container[int]] = (16, 32, 64, 128, 256)  # The scales are padded to 256 rows, and no further.
+    widths: ClassVar[Container[int]] = (16, 32, 64, 128, 256)
     block_m: int
     block_n: int
     block_k: int
     warps: int = 4
-    split_k: int = 1  # At most this many workgroups share a tile's K, and a second launch sums their parts.
-    group_m: int = 1  # Tiles are ordered down this many rows of tiles before moving right.
+    split_k: int = 1
+    group_m: int = 1
 
     def tiles(self, m, n):
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
@@ -921,15 +836,128 @@ class PlainPlan(TiledPlan):
         return {"num_stages": self.stages}
 
 
+# ---- backends/common/groups.py
+
+@triton.jit
+def max_with_nan(x, y):
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def amax_exponents(amax):
+    ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
+    INFINITY: tl.constexpr = 255 << 23
+    return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
+
+
+@triton.jit
+def amax_bits(groups):
+    return tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def split_pairs(x):
+    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+# ---- backends/gfx950/convert.py
+
+@triton.constexpr_function
+def convert_asm(operands, words):
+    opcode = "v_cvt_scalef32_pk_fp4_f32" if operands == 2 else "v_cvt_scalef32_pk_fp4_bf16"
+    first = 1 if operands == 2 else 2
+    lines = []
+    for byte in range(4):
+        for word in range(words):
+            places = [0, *range(first + byte * operands, first + (byte + 1) * operands), first + 4 * operands]
+            registers = ", ".join([f"${place * words + word}" for place in places])
+            lines.append(f"{opcode} {registers} op_sel:[0,0,{byte & 1},{byte >> 1}]")
+    return ("\n" if words > 1 else "\ns_nop 0\n").join(lines) + "\ns_nop 1"
+
+
+@triton.constexpr_function
+def convert_constraints(inputs, words):
+    return ",".join(["=&v"] * words + [f"{word}" for word in range(words)] + ["v"] * ((inputs - 1) * words))
+
+
+@triton.constexpr_function
+def narrow_shape(shape, factor):
+    return [*shape[:-1], shape[-1] // factor]
+
+
+@triton.jit
+def split_fours(x):
+    even, odd = split_pairs(x)
+    x0, x2 = split_pairs(even)
+    x1, x3 = split_pairs(odd)
+    return x0, x1, x2, x3
+
+
+@triton.jit
+def largest_magnitude(floats):
+    largest = tl.abs(floats[0])
+    for i in tl.static_range(1, len(floats)):
+        largest = max_with_nan(largest, tl.abs(floats[i]))
+    return largest.to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def word_bytes(words):
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    return tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8)))
+
+
+@triton.jit
+def quantize_tile(tile, CONVERT: tl.constexpr, WAVES: tl.constexpr):
+    WORDS: tl.constexpr = 4 if tile.numel >= 2048 * WAVES else 2 if tile.numel >= 1024 * WAVES else 1
+    x = tile.reshape(tile.numel // 32, 32)
+    low, high = split_pairs(x)
+    if CONVERT == "bf16" and x.dtype == tl.bfloat16:
+        pairs = low.to(tl.uint16, bitcast=True).to(tl.uint32) | high.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        floats = split_fours(pairs.to(tl.float32, bitcast=True)) + split_fours(low.to(tl.float32))
+        inputs = floats[4:5] + split_fours(pairs)
+    else:
+        l0, l1, l2, l3 = split_fours(low.to(tl.float32))
+        h0, h1, h2, h3 = split_fours(high.to(tl.float32))
+        inputs = (l0, h0, l1, h1, l2, h2, l3, h3)
+        floats = inputs
+    SPREAD: tl.constexpr = tile.numel < 512 * WAVES
+    exponents = amax_exponents(amax_bits(x) if SPREAD else tl.max(largest_magnitude(floats), 1))
+    inputs += (exponents[:, None] << 23,)
+    ASM: tl.constexpr = convert_asm(len(inputs) // 4, WORDS)
+    words = tl.inline_asm_elementwise(ASM, convert_constraints(len(inputs), WORDS), inputs, tl.uint32, True, WORDS)
+    codes = word_bytes(words).reshape(narrow_shape(tile.shape, 2))
+    return codes, exponents.to(tl.uint8).reshape(narrow_shape(tile.shape, 32))
+
+
 # ---- backends/gfx950/options.py
+
+NO_AGPRS = {"llvm_fn_attrs": "amdgpu-agpr-alloc=0"} if hasattr(HIPOptions, "llvm_fn_attrs") else {}
+
 
 @dataclass(frozen=True)
 class Gfx950Plan(TiledPlan):
-    convert: str = "f32"  # "bf16" converts bf16 pairs without widening them. fp16 is always widened.
-    mfma: int = 16  # 16x16x128 or 32x32x64
-    xcds: int = 1  # 8 remaps workgroups over the XCDs.
-    b_cache: str = ""  # ".cg" marks B's loads as not worth keeping in the caches.
-    out_cache: str = ".wt"  # Write-through leaves no dirty lines to flush when the kernel ends.
+    convert: str = "f32"
+    mfma: int = 16
+    xcds: int = 1
+    b_cache: str = ""
+    out_cache: str = ".wt"
+
+
+# ---- backends/gfx950/lanes.py
+
+def mfma_layout(size, parts, across, columns, bits):
+    tiles = 2 if size == 16 and columns >= 32 * across else 1
+    shape = [size, size, (512 if bits == 16 else 2048) // size]
+    return gl.amd.AMDMFMALayout(4, shape, True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
+
+
+class Slice(NamedTuple):
+    base: tl.tensor
+    offsets: tl.tensor
+    inside: tl.tensor
+    k: tl.tensor
+    stride: tl.tensor
 
 
 # ---- backends/gfx950/quantize_once.py
@@ -937,19 +965,12 @@ class Gfx950Plan(TiledPlan):
 def quantize_schedule(problem, convert, shuffle = False, shuffle_codes = False):
     m, _, k = problem.shape
     row_stride, column_stride = problem.a_strides
-    arguments = {
-        "m": m,
-        "row_stride": row_stride,
-        "column_stride": column_stride,
-        "K": k,
-        "CONVERT": convert,
-        "TRANSPOSED": row_stride < column_stride,
-        "SHUFFLE_CODES": shuffle_codes,
-        "SHUFFLE_SCALES": shuffle,
-        "num_warps": 4,
-    }
+    quantize, bits = quantize_tile, problem.activation_bits
+    layout = {"transposed": row_stride < column_stride, "shuffle_codes": shuffle_codes, "shuffle_scales": shuffle}
+    plan = as_constexpr(None, quantize=quantize, convert=convert, bits=bits, **layout)
+    arguments = {"m": m, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan, "num_warps": 4}
     launch = Launch(quantize_groups, (ceil_div(m, 32) * ceil_div(k, 256),), ("a", "a_codes", "a_scales"), arguments)
-    codes = Scratch("a_codes", shuffled_codes_shape(m, k) if shuffle_codes else (m, k // 2), torch.uint8)
+    codes = Scratch("a_codes", (ceil_div(m, 16) * 16 if shuffle_codes else m, k * bits // 8), torch.uint8)
     scales = Scratch("a_scales", shuffled_scales_shape(m, k) if shuffle else (m, k // 32), torch.uint8)
     return Schedule((launch,), (codes, scales))
 
@@ -963,7 +984,7 @@ def quantized_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
 
 @triton.jit
 def scaled_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
-    return quantized_dot(quantize_tile(x, tl.constexpr(PLAN.convert), PLAN.warps), codes, exponents, acc, PLAN)
+    return quantized_dot(quantize_tile(x, PLAN.convert, PLAN.warps), codes, exponents, acc, PLAN)
 
 
 @dataclass(frozen=True)
@@ -976,19 +997,16 @@ class DotScaledPlan(Gfx950Plan, PlainPlan):
         return super().options(problem) | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
 
     def prepare(self, problem):
-        tokens = problem._replace(m=problem.m // problem.top_k)
-        fused, quantized, first = scaled_dot, quantized_dot, quantize_schedule(tokens, self.convert)
-        inputs, bits, multiply = ("a_codes", "b", "scales", "a_scales"), problem.activation_bits, quantized
         if not self.quantize_once:
-            first, inputs, bits, multiply = Schedule(()), ("a", "b", "scales", "scales"), 16, fused
-        # Unfenced, LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
-        plan = as_constexpr(self, a_bits=bits, multiply=multiply, fence=asm_fence)
-        return first.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
+            plan = as_constexpr(self, a_bits=16, multiply=scaled_dot, fence=asm_fence)
+            return self.schedule(plain_gemm, problem, ("a", "b", "scales", "scales"), PLAN=plan)
+        plan = as_constexpr(self, a_bits=4, multiply=quantized_dot, fence=asm_fence)
+        gemm = self.schedule(plain_gemm, problem, ("a_codes", "b", "scales", "a_scales"), PLAN=plan)
+        return quantize_schedule(problem, self.convert).then(gemm)
 
 
 def quantize_once_plan(m, n):
     shapes = ((128, 128, 256), (64, 128, 256), (32, 128, 512), (32, 64, 512))
-    # With two waves to a SIMD, the compiler leaves the sums in place instead of copying them to and from AGPRs.
     plans = [DotScaledPlan(block_m=m, block_n=n, block_k=k, waves_per_eu=2, quantize_once=True) for m, n, k in shapes]
     return next((plan for plan in plans if plan.tiles(m, n) >= 192 and plan.block_m < 2 * m), plans[-1])
 
@@ -998,7 +1016,6 @@ def gfx950_plain_plan(problem):
     plan, processors = DotScaledPlan(block_m=16, block_n=128, block_k=256, waves_per_eu=2), problem.gpu.processors
     if m > 64 and plan.tiles(m, n) > 2 * processors:
         return quantize_once_plan(m, n)
-    # Only a long K repays the second launch.
     return replace(plan, split_k=max(1, min(processors // plan.tiles(m, n), k // 512, 16)) if k > 4096 else 1)
 
 
@@ -1020,6 +1037,70 @@ def active_driver():
         return None
 
 
+@tl.core.builtin
+def batched_mfma_scaled(a, a_scales, A_FORMAT: tl.constexpr, b, b_scales, acc, _semantic = None):
+    formats = pkgutil.resolve_name("triton._C.libtriton:ir.ScaleDotElemTypeTY")
+    operands = a.handle, a_scales.handle, getattr(formats, A_FORMAT.value), b.handle, b_scales.handle, formats.E2M1
+    return tl.tensor(_semantic.builder.create_dot_scaled(*operands, False, True, True, acc.handle), acc.type)
+
+
+# ---- backends/gfx950/scaled.py
+
+@gluon.constexpr_function
+def a_codes_lds(row_bytes):
+    return gl.SwizzledSharedLayout(16, max(1, 256 // row_bytes), min(16, row_bytes // 16), [1, 0])
+
+
+@gluon.constexpr_function
+def a_scales_lds(rows, groups):
+    down, along = ([1 << bit for bit in range(size.bit_length() - 1)] for size in (rows, groups))
+    low, high = [[0, group] for group in along[2:4] + along[:2]], [[0, group] for group in along[4:]]
+    return gl.SharedLinearLayout(low + [[row, 0] for row in down] + high)
+
+
+@gluon.jit
+def round_to_mxfp4(loaded, PLAN: tl.constexpr):
+    return quantize_tile(asm_fence(loaded[0]), PLAN.convert, PLAN.warps)
+
+
+@gluon.jit
+def share_scaled(rounded):
+    codes, exponents = rounded
+    SCALES: tl.constexpr = a_scales_lds(exponents.shape[0], exponents.shape[1])
+    codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, a_codes_lds(codes.shape[1]), codes)
+    return codes_lds, gl.allocate_shared_memory(gl.uint8, exponents.shape, SCALES, exponents)
+
+
+@gluon.jit
+def read_scaled(shared, PARTS: tl.constexpr, MFMA: tl.constexpr):
+    CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
+    AS_FP4: tl.constexpr = gl.to_linear_layout(CODES, [PARTS, shared[1].shape[0], shared[1].shape[1] * 16 // PARTS])
+    return read_parts(shared[0], PARTS, CODES), read_parts(shared[1], PARTS, scale_layout(AS_FP4, 0))
+
+
+@gluon.jit
+def multiply_scaled(a, codes, exponents, acc):
+    FORMAT: tl.constexpr = "E2M1" if a[0].shape[2] == codes.shape[1] else "E4M3"
+    return batched_mfma_scaled(a[0], a[1], FORMAT, codes, exponents, acc)
+
+
+MXFP4 = {
+    "b_type": gl.uint8,
+    "round": round_to_mxfp4,
+    "share": share_scaled,
+    "read": read_scaled,
+    "multiply": multiply_scaled,
+}
+
+
+# ---- backends/gfx950/shared_rows.py
+
+class Sources(NamedTuple):
+    a: tl.tuple
+    scales: Slice
+    codes: Slice
+
+
 # ---- backends/gfx950/shared_rows_plan.py
 
 def padded_width(block_n):
@@ -1030,21 +1111,20 @@ def padded_width(block_n):
 class SharedRowsPlan(Gfx950Plan):
     kernel = "shared_rows"
     widths = range(16, 257, 16)
-    group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
-    k_warps: int = 1  # Waves along K. The rest split N.
-    interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
+    slice_k: int = 512
+    paced: bool = False
+    group_lanes: int = 1
+    k_warps: int = 1
+    interleave: bool = False
 
     @property
     def width(self):
         return padded_width(self.block_n)
 
-    @property
-    def slice_k(self):
-        return max(512, 128 * self.k_warps)
-
     def options(self, problem):
-        # With one wave to a SIMD, the sums go to AGPRs and are copied out.
-        return {"TRANSPOSED": problem.a_strides[0] < problem.a_strides[1], "waves_per_eu": max(2, self.warps // 4)}
+        mode = MXFP4
+        options = {"TRANSPOSED": problem.a_strides[0] < problem.a_strides[1], "waves_per_eu": max(2, self.warps // 4)}
+        return options | NO_AGPRS | {"PLAN": with_parts(self, problem.activation_bits, **mode)}
 
     def prepare(self, problem):
         row_stride, column_stride = problem.a_strides
@@ -1052,9 +1132,15 @@ class SharedRowsPlan(Gfx950Plan):
         return (self if vectors else with_least_a(self)).schedule(shared_rows_gemm, problem, ("a", "b", "scales"))
 
 
+@functools.lru_cache(maxsize=1024)
+def with_parts(plan, bits, **parts):
+    sums = mfma_layout(plan.mfma, plan.k_warps, plan.warps // plan.k_warps, plan.width, bits)
+    return as_constexpr(plan, bits=bits, sums=sums, **parts)
+
+
 @functools.cache
 def with_least_a(plan):
-    return replace(plan, block_m=min(plan.block_m, 32), block_k=plan.slice_k)
+    return replace(plan, block_m=min(plan.block_m, 32), block_k=max(256, plan.slice_k))
 
 
 @functools.cache
@@ -1063,8 +1149,8 @@ def shared_rows_plan(block_m, block_n, k, split_k = 1):
     warps = 8 if block_m * width * slices > 1024 else 4
     k_warps = min(4, max(1, 32 * warps // width))
     sums = block_m * width * k_warps // (64 * warps)
-    each = (4 * block_m + width) // warps + block_m // k_warps  # A slice's floats, B's codes, and A's from LDS.
-    most = max(1, min(8, (180 - sums) // each))  # Of 256. Quantizing and addresses take the rest.
+    each = (4 * block_m + width) // warps + block_m // k_warps
+    most = max(1, min(8, (180 - sums) // each))
     step = ceil_div(slices, ceil_div(slices, most))
     return SharedRowsPlan(
         block_m=block_m,
@@ -1080,10 +1166,10 @@ def shared_rows_plan(block_m, block_n, k, split_k = 1):
 
 # ---- backends/gfx950/costs.py
 
-CU_BYTES_PER_US = 46_000  # L1's bytes in flight over the latency of memory
-DISPATCH_US = 0.0037  # for each workgroup of the first round
-STORED_PER_US = 2.9e6  # elements of the result, by all CUs
-WEIGHT_BYTES = 17 / 32  # of a code and its share of a scale
+CU_BYTES_PER_US = 46_000
+DISPATCH_US = 0.0037
+STORED_PER_US = 2.9e6
+WEIGHT_BYTES = 17 / 32
 
 
 def reduce_us(m, n, split_k):
@@ -1100,7 +1186,7 @@ def best_fused_tile(m, n, k, processors):
             block_n = 16 * ceil_div(n, 16 * (rounds * processors // down))
             loaded = (2 * min(m, block_m) + WEIGHT_BYTES * block_n) * ceil_div(k, 512 * split_k) * 512
             if block_m > 16 and k > split_k * (2048 if block_m == 32 else 512):
-                loaded *= 1.3  # It takes a loop, where quantizing so many rows is not hidden behind the loads.
+                loaded *= 1.3
             us = rounds * (0.7 + loaded / CU_BYTES_PER_US) + DISPATCH_US * min(down * n / block_n, processors)
             options.append((us + reduce_us(m, n, split_k), block_m, block_n, split_k))
     us, block_m, block_n, split_k = min(options)
@@ -1132,10 +1218,9 @@ def scale_values(exponents):
 @triton.jit
 def round_tile(tile):
     x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)[:, None]
+    exponents = amax_exponents(amax_bits(x))[:, None]
     scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
     binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
     shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
     return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
 
@@ -1179,7 +1264,6 @@ def portable_heuristic(problem):
     if m > 32:
         return PortablePlan(block_m=64, block_n=128, block_k=256, warps=8)
     block_m = 16 if m <= 16 else 32
-    # Split K until there are two workgroups a processor, but leave each two steps to overlap.
     split_k = max(1, min(2 * problem.gpu.processors // ceil_div(n, 64), k // 512, 8))
     return PortablePlan(block_m=block_m, block_n=64, block_k=256, split_k=split_k)
 
@@ -1381,8 +1465,8 @@ def planned(problem):
 
 def run_schedule(schedule, problem, tensors):
     a = tensors["a"]
-    tensors["out"] = result = a.new_empty(problem.m, problem.n)
-    tensors |= {name: a.new_empty(shape, dtype=dtype) for name, shape, dtype in schedule.scratch}
+    tensors["out"] = result = torch.empty(problem.m, problem.n, dtype=a.dtype, device=a.device)
+    tensors |= {name: torch.empty(shape, dtype=dtype, device=a.device) for name, shape, dtype in schedule.scratch}
     with LAUNCHING, torch.cuda.device(a.get_device()):
         for step in schedule.steps:
             operands = [tensors[name] for name in step.tensors]

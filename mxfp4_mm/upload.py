@@ -85,8 +85,8 @@ def planned(problem: Problem) -> tuple[Plan, Schedule]:
 
 def run_schedule(schedule: Schedule, problem: Problem, tensors: dict[str, Any]) -> torch.Tensor:
     a = tensors["a"]
-    tensors["out"] = result = a.new_empty(problem.m, problem.n)
-    tensors |= {name: a.new_empty(shape, dtype=dtype) for name, shape, dtype in schedule.scratch}
+    tensors["out"] = result = torch.empty(problem.m, problem.n, dtype=a.dtype, device=a.device)
+    tensors |= {name: torch.empty(shape, dtype=dtype, device=a.device) for name, shape, dtype in schedule.scratch}
     with LAUNCHING, torch.cuda.device(a.get_device()):
         for step in schedule.steps:
             operands = [tensors[name] for name in step.tensors]

@@ -104,8 +104,12 @@ def backend(request, force_plan, monkeypatch):
         if name.kernel not in submission.PLANS:  # Only the package has it.
             monkeypatch.setattr(submission, "gemm_for", lambda device: shuffled_gemm)
         name = "gfx950"
-    if name == "portable":
-        force_plan(lambda _, problem: backend_for("portable").heuristic(problem))
+    if name.startswith("portable"):
+        site = gemm.site
+        monkeypatch.setattr(gemm, "site", lambda *where: site(*where)._replace(backend=backend_for("portable")))
+        gemm.forget()
+        request.addfinalizer(gemm.forget)
+        name = name.removeprefix("portable on ")
     with emulate() if name == "gfx950" else contextlib.nullcontext():
         yield Backend(name, "cpu" if name in ("cpu", "gfx950") else "cuda")
 

@@ -10,6 +10,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 PACKAGE = "mxfp4_mm"
@@ -20,7 +21,7 @@ KERNELS = ("shared_rows_gemm", "reduce_partials", "pipelined_gemm", "quantize_gr
 # The leaderboard's problem has 4-bit activations and one weight, so a branch on one of these is never taken.
 NEVER = ("problem.experts", "problem.activation_bits != 4")
 # The methods that check a plan's options. The upload's plans are fixed, and the package's tests check those.
-CHECKS = ("__post_init__", "require")
+CHECKS = ("__post_init__", "require", "require_stages")
 # The upload does without this large kernel unless configs.py pins it.
 PIPELINED = f"from {PACKAGE}.backends.gfx950.pipelined import PipelinedPlan\n"
 
@@ -61,7 +62,8 @@ class Part:
         start = (self.tree.body[place - 1].end_lineno or 0) if place else 0
         left_out = set() if documented else docstring_lines(statement, lines)
         kept = (lines[index] for index in range(start, statement.end_lineno or 0) if index not in left_out)
-        return "".join(line for line in kept if not line.startswith("# fmt: "))
+        text = "".join(line for line in kept if not line.startswith("# fmt: "))
+        return text if documented else re.sub(r"^ *# .*\n|  # .*", "", text, flags=re.MULTILINE)
 
     def section(self, statements: Iterable[ast.stmt], documented: bool) -> str:
         """Under the file's name."""
@@ -83,7 +85,10 @@ def docstring_lines(statement: ast.stmt, lines: list[str]) -> set[int]:
 def is_dead(node: ast.AST) -> bool:
     if isinstance(node, ast.FunctionDef):
         return node.name in CHECKS
-    return isinstance(node, ast.If) and ast.unparse(node.test) in NEVER and not node.orelse
+    if not isinstance(node, ast.If) or node.orelse:
+        return False
+    conjunction = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+    return ast.unparse(cast(ast.BoolOp, node.test).values[0] if conjunction else node.test) in NEVER
 
 
 def without_dead_code(source: str) -> str:
@@ -212,7 +217,7 @@ def pins_pipelined(root: Path) -> bool:
 
 def kernels_first(statements: Iterable[ast.stmt]) -> list[ast.stmt]:
     """KERNELS and what they use, each caller before its callees. Triton looks a name up only when it compiles."""
-    unplaced = {name: node for node in statements for name in defined_names(node)}
+    unplaced = {name: node for node in statements if not isinstance(node, ast.ClassDef) for name in defined_names(node)}
 
     def visit(name: str) -> Iterator[ast.stmt]:
         if node := unplaced.pop(name, None):
@@ -237,7 +242,7 @@ def chapters(parts: list[Part], wanted: set[str]) -> Iterator[str]:
         if statements:
             yield f"# {'=' * 20} {title} {'=' * 20}"
         for part in dict.fromkeys(map(owners.__getitem__, statements)):
-            # The plans' docstrings speak of the package, and are a twentieth of the file.
+            # The plans' docstrings and comments speak of the package, and are a tenth of the file.
             yield part.section([node for node in statements if owners[node] is part], statements is not plans)
 
 

@@ -7,6 +7,7 @@ from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import triton.language as tl
 
 from mxfp4_mm.leaderboard.configs import Entry
 from mxfp4_mm.runtime.problem import Problem
@@ -75,17 +76,18 @@ class Plan(ABC):
 class PlanText(str):
     """A kernel's constexpr. The kernel reads its attributes, and Triton's caches and hooks take it as text."""
 
-    plan: Plan
+    plan: Plan | None
+    parts: dict[str, Any]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.plan, name)
+        return tl.constexpr(self.parts[name] if name in self.parts else getattr(self.plan, name))
 
 
 @functools.lru_cache(maxsize=1024)
-def as_constexpr(plan: Plan, **parts: Any) -> PlanText:
+def as_constexpr(plan: Plan | None, **parts: Any) -> PlanText:
     """A plan's fields, and the functions and constants that plug into its kernel."""
     text = PlanText(repr([plan, {name: getattr(part, "cache_key", part) for name, part in parts.items()}]))
-    vars(text).update(parts, plan=plan)
+    text.plan, text.parts = plan, parts
     return text
 
 

@@ -8,7 +8,6 @@ import torch
 from cases import on_gpu, random_matrix
 from float64 import Layer, assert_rows_close
 
-from mxfp4_mm.backends import backend_for
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime import limits
@@ -138,24 +137,33 @@ def test_temporaries_past_the_limit_split_the_tokens(backend, monkeypatch, reque
     assert gemm.experts_runner.cache_info().currsize >= 3  # One for the call, and one for each size of a part.
 
 
-def test_a_dry_run_launches_nothing_and_a_call_launches_four_kernels():
+@pytest.mark.parametrize(
+    ("tokens", "kernels"),
+    [
+        (1, 2 * ["one_token_gemm"]),
+        (5, 2 * ["grouped_rows_gemm"]),
+        (130, ["sort_and_quantize", *2 * ["grouped_rows_gemm"]]),
+    ],
+)
+def test_a_dry_run_launches_nothing_and_only_many_tokens_are_sorted(tokens, kernels):
     layer = usual_layer()
-    arguments = layer.operands(*random_call(5), "cpu"), layer.intermediate, layer.gate, 16
+    arguments = layer.operands(*random_call(tokens), "cpu"), layer.intermediate, layer.gate, 16
     with emulate() as launches:
         gemm.experts(*arguments, dry_run=True)
         assert not launches
         gemm.experts(*arguments)
-    assert [launch.name for launch in launches] == ["sort_few_pairs", "grouped_gemm", "grouped_gemm", "weighted_sum"]
+    assert [launch.name for launch in launches] == [*kernels, "weighted_sum"]
+    before, _, after = launches[-1].asm.partition("vmcnt")  # The sum has every row in flight before it waits for one.
+    assert before.count("buffer_load") == TOP_K and "buffer_load" not in after
 
 
-@pytest.mark.parametrize("backend", ["gfx950"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable on gfx950"], indirect=True)
 @pytest.mark.parametrize("bits", [4, pytest.param(8, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)])
-def test_the_portable_kernel_on_the_emulator(backend, force_plan, bits):
-    force_plan(lambda _, problem: backend_for("portable").heuristic(problem))
+def test_the_portable_kernel_on_the_emulator(backend, bits):
     assert_right(backend, usual_layer(), random_call(5), bits)
 
 
-@pytest.mark.parametrize("backend", ["gfx950"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable on gfx950"], indirect=True)
 def test_gemms_whose_tiles_differ_each_get_a_sort(backend, force_plan):
     def choose(backend, problem):
         return backend.heuristic(problem if problem.gate else problem._replace(m=130 * TOP_K))

@@ -5,7 +5,6 @@ import torch
 from cases import random_matrix
 from float64 import assert_rounded_from, assert_rows_close, random_weight, rounded
 
-from mxfp4_mm.backends import backend_for
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Operands
@@ -86,9 +85,8 @@ def test_float16_takes_weights_beyond_its_own_range(backend, bits, exponent):
         assert torch.equal(output, expected)
 
 
-@pytest.mark.parametrize("backend", ["gfx950"], indirect=True)
-def test_the_portable_kernel_on_the_emulator(backend, force_plan, bits):
-    force_plan(lambda _, problem: backend_for("portable").heuristic(problem))
+@pytest.mark.parametrize("backend", ["portable on gfx950"], indirect=True)
+def test_the_portable_kernel_on_the_emulator(backend, bits):
     test_the_product_is_float64s(backend, bits, (M, N, K), torch.bfloat16, False)
     test_ties_the_edges_of_a_scale_and_zeros(backend, bits)
     test_a_value_that_is_not_finite_spoils_its_row_alone(backend, bits, torch.inf)

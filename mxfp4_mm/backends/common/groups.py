@@ -11,16 +11,19 @@ def max_with_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def amax_exponents(amax: tl.tensor) -> tl.tensor:
-    """The scale for the float32 bits of an amax: its exponent field, rounded up from 1.75, less 2, and at least 0."""
+    """The scale for the float32 bits of an amax: its exponent field, rounded up from 1.75, less 2, and at least 0.
+
+    Inf and NaN give 255, which makes the product NaN.
+    """
     ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
     INFINITY: tl.constexpr = 255 << 23
     return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
 
 
 @triton.jit
-def scale_exponents(groups: tl.tensor) -> tl.tensor:
-    """The E8M0 scale of each row of [groups, 32]. Inf and NaN give 255, which makes the product NaN."""
-    return amax_exponents(tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True))
+def amax_bits(groups: tl.tensor) -> tl.tensor:
+    """Of each row of [groups, 32], as a float32."""
+    return tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
@@ -30,9 +33,8 @@ def split_pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def mxfp8_exponents(groups: tl.tensor) -> tl.tensor:
-    """The E8M0 scale of each row of [groups, 32], as formats/mxfp8.py has it."""
-    amax = tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
+def mxfp8_exponents(amax: tl.tensor) -> tl.tensor:
+    """MXFP8's scale for the float32 bits of an amax, as formats/mxfp8.py has it."""
     return tl.where(amax >= 0x7F800000, 255, tl.maximum((amax + 0x1FFFFF) >> 23, 8) - 8)
 
 

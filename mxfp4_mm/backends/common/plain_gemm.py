@@ -46,7 +46,6 @@ def tile_product(
     BLOCK_N: tl.constexpr = PLAN.block_n
     BLOCK_K: tl.constexpr = PLAN.block_k
     A_BITS: tl.constexpr = PLAN.a_bits
-    B_CACHE: tl.constexpr = PLAN.b_cache
     RAGGED: tl.constexpr = K % (STEPS * BLOCK_K) != 0
     PADDED_K: tl.constexpr = (K + 255) // 256 * 256
     ROW: tl.constexpr = K * A_BITS // 8
@@ -63,8 +62,8 @@ def tile_product(
                 load_span(a + rows * ROW, k0 // 8 * A_BITS, 1, BLOCK_K // 8 * A_BITS, ROW, RAGGED, ""),
                 load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
             )
-        codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, B_CACHE))
-        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, B_CACHE))
+        codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, PLAN.b_cache))
+        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, PLAN.b_cache))
         if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
             exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
         acc = PLAN.multiply(x, codes, exponents, acc, PLAN)

@@ -39,8 +39,8 @@ def tile_origin(
 
 
 @triton.jit
-def load_bias(bias: tl.tensor, columns: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    return tl.load(bias + tl.minimum(columns, N - 1))[None, :]
+def load_bias(bias: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.load(bias + tl.minimum(columns, end - 1))[None, :]
 
 
 @triton.jit

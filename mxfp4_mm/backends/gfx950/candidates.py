@@ -1,14 +1,21 @@
-"""The plans that `mxfp4-mm tune` races for a 4-bit call on gfx950."""
+"""The plans that `mxfp4-mm tune` races for a dense call on gfx950."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from mxfp4_mm.backends.gfx950.aiter import AiterPlan, aiter_can_run
-from mxfp4_mm.backends.gfx950.costs import PIPELINED_COSTS, fused_choice, pipelined_choice, pipelined_tile
+from mxfp4_mm.backends.gfx950.costs import (
+    PIPELINED_COSTS,
+    PIPELINED_COSTS_8,
+    fused_choice,
+    pipelined_choice,
+    pipelined_tile,
+)
 from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan, gfx950_plain_plan, quantize_once_plan
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
 from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, shared_rows_plan
+from mxfp4_mm.backends.gfx950.tiles import eight_wave_plan, float_choice, lds_bytes_an_element
 from mxfp4_mm.leaderboard.configs import GFX950_GLUON, GFX950_PLAIN, Entry, Shape
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Plan, ceil_div, plan_from_entry
@@ -48,7 +55,7 @@ def variations(usual: SharedRowsPlan, problem: Problem) -> Iterator[Plan]:
         yield SharedRowsPlan(block_m=32, block_n=128, block_k=512, mfma=32, group_lanes=2)
 
 
-def dense_candidates(problem: Problem) -> list[Plan]:
+def four_bit_candidates(problem: Problem) -> list[Plan]:
     m, n, _ = problem.shape
     pinned, (fused_us, usual) = pinned_in(GFX950_GLUON, problem), fused_choice(problem)
     pipelined_us, pipelined = pipelined_choice(problem)
@@ -62,3 +69,19 @@ def dense_candidates(problem: Problem) -> list[Plan]:
     if aiter_can_run(problem):
         plans.append(AiterPlan())
     return [plan for plan in dict.fromkeys(plans) if plan]
+
+
+def float_candidates(problem: Problem) -> list[Plan]:
+    """For 8 or 16 bits: the usual tile with one option changed, and other tiles of about its height."""
+    (_, usual), bits, in_lds = float_choice(problem), problem.activation_bits, lds_bytes_an_element(problem)
+    changes: list[dict[str, Any]] = [{}, {"b_cache": ".cg"}, {"out_cache": ""}, {"xcds": 9 - usual.xcds}]
+    plans: list[Plan] = [replace(usual, **change) for change in changes]
+    heights = [rows for rows in (16, 32, 64, 128) if 1 / 2 <= rows / usual.block_m <= 2 and rows * in_lds <= 256]
+    plans += [eight_wave_plan(rows, width, problem.k, bits, 2, in_lds) for rows in heights for width in (128, 256)]
+    return plans + [plan for plan, _ in PIPELINED_COSTS_8 if bits == 8 and problem.m > 16]
+
+
+def gfx950_candidates(problem: Problem) -> list[Plan]:
+    if problem.experts:
+        return []
+    return four_bit_candidates(problem) if problem.activation_bits == 4 else float_candidates(problem)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mxfp4_mm.backends.common.groups import amax_exponents, max_with_nan, scale_exponents, split_pairs
+from mxfp4_mm.backends.common.groups import amax_bits, amax_exponents, max_with_nan, split_pairs
 
 
 @triton.constexpr_function
@@ -78,7 +78,7 @@ def quantize_tile(tile: tl.tensor, CONVERT: tl.constexpr, WAVES: tl.constexpr) -
         inputs = (l0, h0, l1, h1, l2, h2, l3, h3)
         floats = inputs
     SPREAD: tl.constexpr = tile.numel < 512 * WAVES  # A word spans lanes, so each of `floats` would pass through LDS.
-    exponents = scale_exponents(x) if SPREAD else amax_exponents(tl.max(largest_magnitude(floats), 1))
+    exponents = amax_exponents(amax_bits(x) if SPREAD else tl.max(largest_magnitude(floats), 1))
     inputs += (exponents[:, None] << 23,)
     ASM: tl.constexpr = convert_asm(len(inputs) // 4, WORDS)
     words = tl.inline_asm_elementwise(ASM, convert_constraints(len(inputs), WORDS), inputs, tl.uint32, True, WORDS)

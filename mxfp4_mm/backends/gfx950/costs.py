@@ -63,6 +63,13 @@ PIPELINED_COSTS = (
     (pipelined_tile(64, 64, warps=4, stages=3), 0.4),
     (pipelined_tile(64, 64, warps=4, stages=3, split_k=4), 0.4),
 )
+PIPELINED_COSTS_8 = (
+    (pipelined_tile(128, 256, warps=8, stages=2), 1.75),
+    (pipelined_tile(128, 128, warps=8, stages=2), 1.3),
+    (pipelined_tile(64, 128, warps=4, stages=3), 0.75),
+    (pipelined_tile(64, 64, warps=4, stages=3), 0.58),
+    (pipelined_tile(64, 64, warps=4, stages=3, split_k=4), 0.58),
+)
 
 
 def best_pipelined_tile(m: int, n: int, steps: int, processors: int, costs: Costs) -> tuple[float, PipelinedPlan]:
@@ -84,12 +91,16 @@ def after_large_rows(plan: PipelinedPlan, rows: int) -> PipelinedPlan:
     return replace(plan, large_rows=rows)
 
 
+def pipelined_costs(problem: Problem) -> Costs:
+    return PIPELINED_COSTS if problem.activation_bits == 4 else PIPELINED_COSTS_8
+
+
 def pipelined_choice(problem: Problem) -> tuple[float, PipelinedPlan]:
     """The microseconds of the call's launches, and one tile for all rows, or for those left over by full rounds."""
     m, n, k = problem.shape
     processors, steps, across = problem.gpu.processors, ceil_div(k, 256), ceil_div(n, 256)
-    us, plan = best_pipelined_tile(m, n, steps, processors, PIPELINED_COSTS)
-    rounds = ceil_div(m, 256) * across // processors
+    us, plan = best_pipelined_tile(m, n, steps, processors, pipelined_costs(problem))
+    rounds = ceil_div(m, 256) * across // processors if problem.activation_bits == 4 else 0
     if 0 < (large_rows := rounds * processors // across * 256) < m:
         rest_us, rest = best_pipelined_tile(m - large_rows, n, steps, processors, PIPELINED_COSTS[1:-1])
         if (both_us := rounds * (1 + steps * PIPELINED_COSTS[0][1]) + LAUNCH_US + rest_us) < us:

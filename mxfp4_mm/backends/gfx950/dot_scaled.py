@@ -6,12 +6,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mxfp4_mm.backends.common.experts_gemm import grouped_schedule
 from mxfp4_mm.backends.common.plain_gemm import PlainPlan, plain_gemm
 from mxfp4_mm.backends.gfx950.convert import quantize_tile
-from mxfp4_mm.backends.gfx950.dot_modes import quantized_dot_8, scaled_dot_8, widened_dot
 from mxfp4_mm.backends.gfx950.fence import asm_fence
-from mxfp4_mm.backends.gfx950.mxfp8 import quantize_schedule_8
 from mxfp4_mm.backends.gfx950.options import Gfx950Plan
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
 from mxfp4_mm.runtime.problem import Problem
@@ -25,7 +22,7 @@ def quantized_dot(x: tl.tuple, codes: tl.tensor, exponents: tl.tensor, acc: tl.t
 
 @triton.jit
 def scaled_dot(x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return quantized_dot(quantize_tile(x, tl.constexpr(PLAN.convert), PLAN.warps), codes, exponents, acc, PLAN)
+    return quantized_dot(quantize_tile(x, PLAN.convert, PLAN.warps), codes, exponents, acc, PLAN)
 
 
 @dataclass(frozen=True)
@@ -45,20 +42,15 @@ class DotScaledPlan(Gfx950Plan, PlainPlan):
         return super().options(problem) | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
 
     def prepare(self, problem: Problem) -> Schedule:
-        tokens = problem._replace(m=problem.m // problem.top_k)
-        fused, quantized, first = scaled_dot, quantized_dot, quantize_schedule(tokens, self.convert)
         if problem.activation_bits != 4:
-            self.require("quantize_once", (False, problem.activation_bits == 8))
-            fused = scaled_dot_8 if problem.activation_bits == 8 else widened_dot
-            quantized, first = quantized_dot_8, quantize_schedule_8(tokens)
-        inputs, bits, multiply = ("a_codes", "b", "scales", "a_scales"), problem.activation_bits, quantized
-        if not self.quantize_once:
-            first, inputs, bits, multiply = Schedule(()), ("a", "b", "scales", "scales"), 16, fused
+            raise ValueError(f"the dot_scaled kernel takes 4-bit activations, not {problem.activation_bits}")
         # Unfenced, LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
-        plan = as_constexpr(self, a_bits=bits, multiply=multiply, fence=asm_fence)
-        if problem.experts:
-            return first.then(grouped_schedule(self, problem, inputs, PLAN=plan))
-        return first.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
+        if not self.quantize_once:
+            plan = as_constexpr(self, a_bits=16, multiply=scaled_dot, fence=asm_fence)
+            return self.schedule(plain_gemm, problem, ("a", "b", "scales", "scales"), PLAN=plan)
+        plan = as_constexpr(self, a_bits=4, multiply=quantized_dot, fence=asm_fence)
+        gemm = self.schedule(plain_gemm, problem, ("a_codes", "b", "scales", "a_scales"), PLAN=plan)
+        return quantize_schedule(problem, self.convert).then(gemm)
 
 
 def quantize_once_plan(m: int, n: int) -> DotScaledPlan:

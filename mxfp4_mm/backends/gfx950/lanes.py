@@ -13,11 +13,11 @@ from triton.experimental.gluon import language as gl
 from mxfp4_mm.backends.common.shuffle import code_offset
 
 
-@gluon.constexpr_function
-def mfma_layout(size: int, parts: int, across: int, columns: int) -> Any:
+def mfma_layout(size: int, parts: int, across: int, columns: int, bits: int) -> Any:
     """Waves as `parts` of K by `across` N. A word of B's scales spans 32 columns, so those stay in one wave."""
     tiles = 2 if size == 16 and columns >= 32 * across else 1
-    return gl.amd.AMDMFMALayout(4, [size, size, 2048 // size], True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
+    shape = [size, size, (512 if bits == 16 else 2048) // size]
+    return gl.amd.AMDMFMALayout(4, shape, True, [parts, 1, across], tiles_per_warp=[1, 1, tiles])
 
 
 @gluon.constexpr_function
@@ -67,12 +67,9 @@ def k_index(PARTS: tl.constexpr, SIZE: tl.constexpr, AXIS: tl.constexpr, LAYOUT:
 
 
 @gluon.jit
-def in_tile(n: tl.tensor, n0: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Which of WIDTH columns are among the BLOCK_N from n0 on. The others are neither loaded nor stored."""
-    inside = n < N if N % BLOCK_N != 0 else n == n
-    if BLOCK_N < WIDTH:
-        inside &= (n >= n0) & (n < n0 + BLOCK_N)
-    return inside
+def in_span(n: tl.tensor, span: tl.tuple) -> tl.tensor:
+    """Which columns are the tile's own. The others are neither loaded nor stored."""
+    return (n >= span[0]) & (n < span[1])
 
 
 class Slice(NamedTuple):
@@ -82,28 +79,32 @@ class Slice(NamedTuple):
     offsets: tl.tensor
     inside: tl.tensor
     k: tl.tensor  # of each element
-    stride: tl.tensor  # what a step of one along K adds to the offsets
+    stride: tl.tensor  # what a step of 32 along K adds to the offsets
 
 
 @gluon.jit
-def load_slice(first: Slice, k0: tl.tensor, end: tl.tensor, RAGGED: tl.constexpr, CACHE: tl.constexpr) -> tl.tensor:
-    """The slice that starts at k0. If RAGGED, it is zero from `end` on."""
-    inside = first.inside & (first.k < end - k0) if RAGGED else first.inside
-    return gl.amd.cdna4.buffer_load(first.base, first.offsets + k0 * first.stride, inside, cache=CACHE)
+def load_slice(first: Slice, k0: tl.tensor, END: tl.constexpr, CACHE: tl.constexpr) -> tl.tensor:
+    """The slice that starts at k0. It is zero from END on, which is K if a step can overhang that, and else 0."""
+    inside = first.inside & (first.k < END - k0) if END else first.inside
+    return gl.amd.cdna4.buffer_load(first.base, first.offsets + k0 // 32 * first.stride, inside, cache=CACHE)
 
 
 @gluon.jit
-def b_code_slice(
-    b: tl.tensor,
-    n0: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SHAPE: tl.constexpr,
-    MFMA: tl.constexpr,
-) -> Slice:
+def b_code_slice(b: tl.tensor, span: tl.tuple, K: tl.constexpr, SHAPE: tl.constexpr, MFMA: tl.constexpr) -> Slice:
     """B's codes [parts, bytes, columns]. The shuffle is the MFMA's lane order: a wave's load is 1 KB without a gap."""
-    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16)
-    left, n, byte = n0 // 32 * 32, axis_index(SHAPE[2], 2, CODES), k_index(SHAPE[0], SHAPE[1], 1, CODES)
-    offsets = code_offset(left, 0, K) + code_offset(n, byte, K)
-    return Slice(b, offsets, in_tile(left + n, n0, N, BLOCK_N, SHAPE[2]), byte // 16 * 32, 8)
+    SIZE: tl.constexpr = b.dtype.element_ty.primitive_bitwidth // 8
+    CODES: tl.constexpr = gl.DotOperandLayout(1, MFMA, 16 // SIZE)
+    left, n, place = span[0] // 32 * 32, axis_index(SHAPE[2], 2, CODES), k_index(SHAPE[0], SHAPE[1] // SIZE, 1, CODES)
+    group = place // (16 // SIZE)
+    offsets = (code_offset(left, 0, K) + code_offset(n, 16 * group, K)) // SIZE + place % (16 // SIZE)
+    return Slice(b, offsets, in_span(left + n, span), group * 32, 256 // SIZE)
+
+
+@gluon.jit
+def read_parts(lds: gl.shared_memory_descriptor, PARTS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[rows, k] in LDS as [parts, rows, k / parts]."""
+    ROWS: tl.constexpr = lds.shape[0]
+    SIZE: tl.constexpr = lds.shape[1] // PARTS
+    whole = gl.zeros([PARTS, ROWS, SIZE], lds.dtype, LAYOUT).permute(1, 0, 2).reshape(ROWS, PARTS * SIZE)
+    parts = lds.load(whole.type.layout).reshape(ROWS, PARTS, SIZE).permute(1, 0, 2)
+    return gl.convert_layout(parts, LAYOUT, assert_trivial=True)

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+from triton.backends.amd.compiler import HIPOptions
+
 from mxfp4_mm.backends.common.tiles import TiledPlan
 
 LDS_BYTES = 160 * 1024
+# With two waves to a SIMD, Triton 3.6 keeps the sums in VGPRs. Later ones would copy them to and from AGPRs.
+NO_AGPRS = {"llvm_fn_attrs": "amdgpu-agpr-alloc=0"} if hasattr(HIPOptions, "llvm_fn_attrs") else {}
 
 
 def require_gfx950_options(plan: TiledPlan) -> None:

@@ -14,12 +14,13 @@ from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset, unshuffle_code_tile, unshuffle_scale_tile
 from mxfp4_mm.backends.common.tiles import TiledPlan, load_bias, result_offsets, tile_origin
+from mxfp4_mm.backends.gfx950.epilogue import through_lds
 from mxfp4_mm.backends.gfx950.fence import memory_fence
 from mxfp4_mm.backends.gfx950.lanes import indices_of, tile_indices
-from mxfp4_mm.backends.gfx950.options import LDS_BYTES, require_gfx950_options
+from mxfp4_mm.backends.gfx950.options import LDS_BYTES, NO_AGPRS, require_gfx950_options
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Schedule
+from mxfp4_mm.runtime.schedule import Schedule, as_constexpr
 
 
 @gluon.jit
@@ -30,20 +31,24 @@ def lds_source(
     BUFFERS: tl.constexpr,
     ROWS: tl.constexpr,
     K: tl.constexpr,
-    SCALES: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tuple:
-    """LDS for ROWS rows, and the base, offsets, k and stride along K of their first scales or half step of codes."""
+    """LDS for ROWS rows, and the base, offsets, k and stride along K of their first half step of codes.
+
+    With 0 BITS to an element, those of their first step of scales.
+    """
+    SCALES: tl.constexpr = BITS == 0
     RUN_ROWS: tl.constexpr = 32 if SCALES else 16
-    RUN: tl.constexpr = 256 if SCALES else 1024  # bytes, which one wave loads at once
-    LAYOUT: tl.constexpr = gl.BlockedLayout([1, RUN // 64], [1, 64], [gl.num_warps(), 1], [1, 0])
+    RUN: tl.constexpr = 256 if SCALES else 256 * BITS  # bytes, which one wave loads
+    LAYOUT: tl.constexpr = gl.BlockedLayout([1, 4 if SCALES else 16], [1, 64], [gl.num_warps(), 1], [1, 0])
     # Every wave gets a run. Triton lets one that has none skip the load, but still counts it in the wave's waits.
     RUNS: tl.constexpr = max(ROWS // RUN_ROWS, gl.num_warps())
     run, byte = tile_indices(RUNS, RUN, LAYOUT)
     run = gl.minimum(first // RUN_ROWS + run % (ROWS // RUN_ROWS), (end - 1) // RUN_ROWS)  # The last comes again.
-    offsets = run * (scale_offset(32, 0, K) if SCALES else code_offset(16, 0, K)) + byte
+    offsets = run * (scale_offset(32, 0, K) if SCALES else code_offset(16, 0, K * BITS // 4)) + byte
     UNSWIZZLED: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     lds = gl.allocate_shared_memory(gl.uint8, [BUFFERS, RUNS, RUN], UNSWIZZLED)
-    return lds, base, offsets, byte // 256 * 32, 1 if SCALES else 8
+    return lds, base, offsets, byte // max(256, 64 * BITS) * 32, 1 if SCALES else 2 * BITS
 
 
 @gluon.jit
@@ -90,11 +95,12 @@ def multiply_half(
     MFMA: tl.constexpr = acc.type.layout
     a, a_scales = read_operand(tiles, stage, groups, HALF, 0, MFMA)
     b, b_scales = read_operand(tiles, stage, groups, HALF, 1, MFMA)
-    return gl.amd.cdna4.mfma_scaled(a, a_scales, "e2m1", b, b_scales, "e2m1", acc)
+    FORMAT: tl.constexpr = "e2m1" if a.shape[1] == b.shape[0] else "e4m3"
+    return gl.amd.cdna4.mfma_scaled(a, a_scales, FORMAT, b, b_scales, "e2m1", acc)
 
 
 @gluon.jit
-def take_step(
+def take_halves(
     tiles: tl.tuple,
     step: tl.tensor,
     k0: tl.tensor,
@@ -115,6 +121,50 @@ def take_step(
     return acc
 
 
+@gluon.jit
+def multiply_tile(
+    operands: tl.tuple,
+    m0: tl.tensor,
+    m: tl.tensor,
+    n0: tl.tensor,
+    k0: tl.tensor,
+    steps: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PARTIAL: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    """A step is 256 of K. Their number is no constexpr, or LLVM would unroll them all into the instruction cache."""
+    a_codes, a_scales, b, scales = operands
+    BLOCK_M: tl.constexpr = PLAN.block_m
+    BLOCK_N: tl.constexpr = PLAN.block_n
+    STAGES: tl.constexpr = PLAN.stages
+    RAGGED: tl.constexpr = PLAN.ragged
+    # A word of scales spans 32 rows, so those stay in one wave.
+    MFMA: tl.constexpr = gl.amd.AMDMFMALayout(4, [16, 16, 128], True, [2, PLAN.warps // 2], tiles_per_warp=[2, 2])
+    AHEAD: tl.constexpr = STAGES - 1
+
+    tiles = (  # the codes of A and B, then their scales
+        (
+            lds_source(a_codes, m0, m, 2 * STAGES, BLOCK_M, K, PLAN.bits),
+            lds_source(b, n0, N, 2 * STAGES, BLOCK_N, K, 4),
+        ),
+        (lds_source(a_scales, m0, m, STAGES, BLOCK_M, K, 0), lds_source(scales, n0, N, STAGES, BLOCK_N, K, 0)),
+    )
+    for i in gl.static_range(2 * AHEAD):
+        copy_half(tiles, i // 2, k0 + i // 2 * 256, i % 2, K, RAGGED)
+    acc = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, MFMA)
+    last = (steps - AHEAD).to(gl.uint32)
+    acc = take_halves(tiles, gl.to_tensor(0), k0, acc, K, STAGES, RAGGED, PARTIAL)  # Its MFMAs add to a constant zero.
+    for step in range(1, last):
+        acc = take_halves(tiles, step, k0, acc, K, STAGES, RAGGED, PARTIAL)
+    for i in gl.static_range(2 * AHEAD):
+        async_copy.wait_group(2 * AHEAD - 1 - i)
+        groups = (K - k0) // 32 - (steps - AHEAD + i // 2) * 8 if RAGGED else None
+        acc = multiply_half(tiles, ((last + i // 2) % STAGES).to(gl.int32), groups, acc, i % 2)
+    return acc
+
+
 @gluon.jit(do_not_specialize=["first_row", "m", "steps"])
 def pipelined_gemm(
     out: tl.tensor,
@@ -128,53 +178,21 @@ def pipelined_gemm(
     steps: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    RAGGED: tl.constexpr,
-    STAGES: tl.constexpr,
-    GROUP_M: tl.constexpr,
-    WAVES: tl.constexpr,
-    XCDS: tl.constexpr,
-    OUT_CACHE: tl.constexpr,
     PARTIAL: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
-    """A step is 256 of K. Their number is no constexpr, or LLVM would unroll them all into the instruction cache."""
-    # A word of scales spans 32 rows, so those stay in one wave.
-    MFMA: tl.constexpr = gl.amd.AMDMFMALayout(4, [16, 16, 128], True, [2, WAVES // 2], tiles_per_warp=[2, 2])
-    AHEAD: tl.constexpr = STAGES - 1
-
-    m0, n0 = tile_origin(m - first_row, N, BLOCK_M, BLOCK_N, GROUP_M, XCDS)
+    m0, n0 = tile_origin(m - first_row, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
     m0 += first_row
     k0 = gl.program_id(1) * 256 * steps if PARTIAL else 0
-    tiles = (  # the codes of A and B, then their scales
-        (
-            lds_source(a_codes, m0, m, 2 * STAGES, BLOCK_M, K, False),
-            lds_source(b, n0, N, 2 * STAGES, BLOCK_N, K, False),
-        ),
-        (lds_source(a_scales, m0, m, STAGES, BLOCK_M, K, True), lds_source(scales, n0, N, STAGES, BLOCK_N, K, True)),
-    )
-    for i in gl.static_range(2 * AHEAD):
-        copy_half(tiles, i // 2, k0 + i // 2 * 256, i % 2, K, RAGGED)
-    acc = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, MFMA)
-    last = (steps - AHEAD).to(gl.uint32)
-    acc = take_step(tiles, gl.to_tensor(0), k0, acc, K, STAGES, RAGGED, PARTIAL)  # Its MFMAs add to a constant zero.
-    for step in range(1, last):
-        acc = take_step(tiles, step, k0, acc, K, STAGES, RAGGED, PARTIAL)
-    for i in gl.static_range(2 * AHEAD):
-        async_copy.wait_group(2 * AHEAD - 1 - i)
-        groups = (K - k0) // 32 - (steps - AHEAD + i // 2) * 8 if RAGGED else None
-        acc = multiply_half(tiles, ((last + i // 2) % STAGES).to(gl.int32), groups, acc, i % 2)
-
+    operands = a_codes, a_scales, b, scales
+    acc = multiply_tile(operands, m0, m, n0, k0, steps, N, K, PARTIAL, PLAN)
     if bias is not None:
-        acc += load_bias(bias, n0 + gl.arange(0, BLOCK_N, gl.SliceLayout(0, MFMA)), N)
-    # Through LDS, so that a wave stores whole lines.
-    WIDE: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
-    ROWS: tl.constexpr = gl.BlockedLayout([1, WIDE], [4, 16], [WAVES, 1], [1, 0])
-    tile = acc.to(out.dtype.element_ty)
-    tile = gl.allocate_shared_memory(tile.dtype, tile.shape, gl.SwizzledSharedLayout(4, 1, 16, [1, 0]), tile).load(ROWS)
-    rows, columns = gl.arange(0, BLOCK_M, gl.SliceLayout(1, ROWS)), gl.arange(0, BLOCK_N, gl.SliceLayout(0, ROWS))
+        acc += load_bias(bias, n0 + gl.arange(0, PLAN.block_n, gl.SliceLayout(0, acc.type.layout)), N)
+    tile = through_lds(acc.to(out.dtype.element_ty), 128 // out.dtype.element_ty.primitive_bitwidth)
+    rows = gl.arange(0, PLAN.block_m, gl.SliceLayout(1, tile.type.layout))
+    columns = gl.arange(0, PLAN.block_n, gl.SliceLayout(0, tile.type.layout))
     offsets, inside = result_offsets(m0 + rows, n0 + columns, m, N, PARTIAL)
-    gl.amd.cdna4.buffer_store(tile, out, offsets, inside, OUT_CACHE)
+    gl.amd.cdna4.buffer_store(tile, out, offsets, inside, PLAN.out_cache)
 
 
 @dataclass(frozen=True)
@@ -195,38 +213,38 @@ class PipelinedPlan(TiledPlan):
         self.require("block_k", (256,))
         area, shorter = self.block_m * self.block_n, min(self.block_m, self.block_n)
         self.require("warps", [warps for warps in (4, 8) if area <= 8192 * warps and shorter >= 16 * warps])
-        stage = sum(128 * rows + 8 * max(rows, 32 * self.warps) for rows in (self.block_m, self.block_n))
-        self.require("stages", range(2, min(6, LDS_BYTES // stage) + 1))
+        self.require_stages(4)
         self.require("large_rows", range(0, 2**31, 256))
         if self.large_rows or 4 * area > LDS_BYTES:  # The partial sums pass through LDS.
             self.require("split_k", (1,))
         require_gfx950_options(self)
 
+    def require_stages(self, bits: int) -> None:
+        scales = sum(8 * max(rows, 32 * self.warps) for rows in (self.block_m, self.block_n))
+        stage = 32 * bits * self.block_m + 128 * self.block_n + scales
+        self.require("stages", range(2, min(6, LDS_BYTES // stage) + 1))
+
     def steps(self, k: int) -> int:
         return max(2, super().steps(k))
 
-    def arguments(self, problem: Problem) -> dict[str, Any]:
+    def constants(self, problem: Problem) -> dict[str, Any]:
+        """What the kernel is compiled for, which leaves `large_rows` out."""
         steps = self.steps(problem.k)
-        return {
-            "first_row": 0,
-            "m": problem.m,
-            "steps": steps,
-            "N": problem.n,
-            "K": problem.k,
-            "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
-            "RAGGED": problem.k % (256 * steps) != 0,
-            "STAGES": min(self.stages, steps),
-            "GROUP_M": self.group_m,
-            "WAVES": self.warps,
-            "XCDS": self.xcds,
-            "OUT_CACHE": self.out_cache,
-            "PARTIAL": False,
-            "num_warps": self.warps,
-            "waves_per_eu": 2,
-        }
+        tile = {name: getattr(self, name) for name in ("block_m", "block_n", "warps", "group_m", "xcds", "out_cache")}
+        ragged = problem.k % (256 * steps) != 0
+        return tile | {"bits": problem.activation_bits, "ragged": ragged, "stages": min(self.stages, steps)}
+
+    def arguments(self, problem: Problem) -> dict[str, Any]:
+        sizes = {"first_row": 0, "m": problem.m, "steps": self.steps(problem.k), "N": problem.n, "K": problem.k}
+        plan = as_constexpr(None, **self.constants(problem))
+        return sizes | {"PARTIAL": False, "PLAN": plan, "num_warps": self.warps, "waves_per_eu": 2} | NO_AGPRS
 
     def prepare(self, problem: Problem) -> Schedule:
+        if problem.activation_bits != 4:
+            if problem.activation_bits != 8:
+                raise ValueError("the pipelined kernel takes 4- or 8-bit activations, not 16")
+            self.require_stages(8)
+            self.require("large_rows", (0,))
         inputs, rest = ("a_codes", "a_scales", "b", "scales"), problem.m - self.large_rows
         schedule = quantize_schedule(problem, self.convert, shuffle=True, shuffle_codes=True)
         if self.large_rows:

@@ -1,13 +1,13 @@
 """gfx950 (MI350X, MI355X): which kernel suits a call."""
 
-from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.gfx950.aiter import AiterPlan, aiter_can_run, aiter_gemm
-from mxfp4_mm.backends.gfx950.any_bits_plans import any_bits_candidates, any_bits_heuristic
-from mxfp4_mm.backends.gfx950.candidates import dense_candidates
+from mxfp4_mm.backends.gfx950.candidates import gfx950_candidates
 from mxfp4_mm.backends.gfx950.costs import fused_choice, pipelined_choice
 from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan, gfx950_plain_plan, quantize_once_plan
+from mxfp4_mm.backends.gfx950.experts import gfx950_experts
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
 from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan
+from mxfp4_mm.backends.gfx950.tiles import float_choice, grouped_heuristic
 from mxfp4_mm.leaderboard.configs import GFX950, GFX950_USE_PLAIN
 from mxfp4_mm.runtime.backend import Backend
 from mxfp4_mm.runtime.problem import Problem
@@ -27,19 +27,23 @@ def is_leaderboards(problem: Problem) -> bool:
 
 
 def gfx950_heuristic(problem: Problem) -> Plan:
-    if not is_leaderboards(problem):
-        return any_bits_heuristic(problem)
-    if GFX950_USE_PLAIN or problem.m <= 16 or (min(problem.m, problem.n) > 256 and aiter_can_run(problem)):
+    (m, n, _), bits = problem.shape, problem.activation_bits
+    if problem.experts:
+        return grouped_heuristic(problem)
+    if bits == 4 and (GFX950_USE_PLAIN or m <= 16 or (min(m, n) > 256 and aiter_can_run(problem))):
         return leaderboard_heuristic(problem)
-    (fused_us, fused), (pipelined_us, pipelined) = fused_choice(problem), pipelined_choice(problem)
+    fused_us, fused = fused_choice(problem) if bits == 4 else float_choice(problem)
+    if bits == 16 or m <= 16:
+        return fused
+    pipelined_us, pipelined = pipelined_choice(problem)
     return fused if fused_us <= pipelined_us else pipelined
 
 
 GFX950_BACKEND = Backend(
     plans=(SharedRowsPlan, PipelinedPlan, DotScaledPlan, AiterPlan),
     heuristic=gfx950_heuristic,
-    candidates=lambda problem: (dense_candidates if is_leaderboards(problem) else any_bits_candidates)(problem),
-    experts=experts_schedule,
+    candidates=gfx950_candidates,
+    experts=gfx950_experts,
     pins=GFX950,
     fallback=lambda problem: gfx950_plain_plan(problem) if is_leaderboards(problem) else None,
     finds_aiter=lambda: aiter_gemm() is not None,

@@ -1,6 +1,10 @@
-"""gfx950, up to a few hundred rows: a workgroup quantizes its rows of A into LDS, and its waves split N and K."""
+"""gfx950's fused GEMM: a workgroup rounds its rows of A into LDS, and its waves split N and K.
 
-from typing import Any
+B goes from memory straight to the MFMA's registers. The activation mode plugs in as PLAN's `round`, `share`, `read`
+and `multiply`.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,28 +13,20 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import scale_offset, unshuffle_scale_tile
 from mxfp4_mm.backends.common.tiles import tile_origin
-from mxfp4_mm.backends.gfx950.convert import quantize_tile
-from mxfp4_mm.backends.gfx950.epilogue import begin_tile, finish_tile
-from mxfp4_mm.backends.gfx950.fence import asm_fence
+from mxfp4_mm.backends.gfx950.epilogue import begin_sums, finish_sums, in_rows
+from mxfp4_mm.backends.gfx950.fence import asm_fence, memory_fence
 from mxfp4_mm.backends.gfx950.lanes import (
     Slice,
     b_code_slice,
+    in_span,
     indices_of,
+    k_index,
     load_slice,
-    mfma_layout,
     quantizing_layout,
+    read_parts,
     scale_layout,
     tile_indices,
 )
-from mxfp4_mm.runtime.compat import batched_mfma_scaled
-
-
-@gluon.constexpr_function
-def a_scales_lds(rows: int, groups: int) -> Any:
-    """A word holds four scales that one lane needs, and the 64 words that a wave reads lie in 64 banks."""
-    down, along = ([1 << bit for bit in range(size.bit_length() - 1)] for size in (rows, groups))
-    low, high = [[0, 4], [0, 8], [0, 1], [0, 2]], [[0, group] for group in along[4:]]
-    return gl.SharedLinearLayout(low + [[row, 0] for row in down] + high)
 
 
 @gluon.constexpr_function
@@ -41,7 +37,7 @@ def in_lane_order(layout: Any) -> Any:
 
 @gluon.jit
 def b_scale_slice(
-    scales: tl.tensor, n0: tl.tensor, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr
+    scales: tl.tensor, span: tl.tuple, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> Slice:
     """A step's scales of B as they lie in memory, 16 bytes to a lane. Lanes that are left over load nothing."""
     WAVES: tl.constexpr = gl.num_warps()
@@ -50,34 +46,130 @@ def b_scale_slice(
     ALONG: tl.constexpr = min(WAVES, RUN // 16 // LANES)
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 16], [64 // LANES, LANES], [WAVES // ALONG, ALONG], [1, 0])
     block, byte = tile_indices(WIDTH // 32, RUN, LAYOUT)
-    n = n0 // 32 * 32 + block * 32
-    return Slice(scales, n // 32 * scale_offset(32, 0, K) + byte, (n < N) & (byte < BLOCK_K), byte // 256 * 256, 1)
+    n = span[0] // 32 * 32 + block * 32
+    inside = (n < span[1]) & (byte < BLOCK_K)
+    return Slice(scales, n // 32 * scale_offset(32, 0, K) + byte, inside, byte // 256 * 256, 32)
+
+
+class Sources(NamedTuple):
+    """Where a tile's operands lie."""
+
+    a: tl.tuple  # of Slices: floats, or codes and scales
+    scales: Slice
+    codes: Slice
 
 
 @gluon.jit
-def read_parts(lds: gl.shared_memory_descriptor, PARTS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    """[rows, k] in LDS as [parts, rows, k / parts]."""
-    ROWS: tl.constexpr = lds.shape[0]
-    SIZE: tl.constexpr = lds.shape[1] // PARTS
-    whole = gl.zeros([PARTS, ROWS, SIZE], gl.uint8, LAYOUT).permute(1, 0, 2).reshape(ROWS, PARTS * SIZE)
-    parts = lds.load(whole.type.layout).reshape(ROWS, PARTS, SIZE).permute(1, 0, 2)
-    return gl.convert_layout(parts, LAYOUT, assert_trivial=True)
+def sources_of(
+    a: tl.tuple, b: tl.tensor, scales: tl.tensor, span: tl.tuple, K: tl.constexpr, PLAN: tl.constexpr
+) -> Sources:
+    """`span` bounds the tile's columns."""
+    SHAPE: tl.constexpr = (PLAN.k_warps, PLAN.slice_k // PLAN.k_warps // 2, PLAN.width)
+    codes = b_code_slice(b.to(gl.pointer_type(PLAN.b_type)), span, K, SHAPE, PLAN.sums)
+    return Sources(a, b_scale_slice(scales, span, K, PLAN.width, PLAN.block_k), codes)
 
 
 @gluon.jit
-def load_step(
-    first: Slice,
+def load_a(sources: Sources, k0: tl.tensor, END: tl.constexpr) -> tl.tuple:
+    return [load_slice(each, k0, END, "") for each in sources.a]
+
+
+@gluon.jit
+def load_step(sources: Sources, k0: tl.tensor, END: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
+    """Loads return in order. With A's first, it is quantized while B is still on its way."""
+    a: tl.tuple = ()
+    for i in gl.static_range(0, PLAN.block_k, PLAN.slice_k):
+        a += (load_a(sources, k0 + i, END),)
+    runs = load_slice(sources.scales, k0, END, PLAN.b_cache)
+    codes: tl.tuple = ()
+    # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
+    for i in gl.static_range(0, PLAN.slice_k if PLAN.interleave else PLAN.block_k, PLAN.slice_k):
+        codes += (load_slice(sources.codes, k0 + i, END, PLAN.b_cache),)
+    return a, runs, codes
+
+
+@gluon.jit
+def read_b_scales(
+    lds: gl.shared_memory_descriptor, first: tl.constexpr, groups: tl.tensor, PLAN: tl.constexpr
+) -> tl.tensor:
+    """The scales of the slice from `first` on. The step's from `groups` on, if given, are padding, and may be NaN."""
+    SHAPE: tl.constexpr = (PLAN.k_warps, PLAN.slice_k // PLAN.k_warps // 2, PLAN.width)
+    LAYOUT: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, PLAN.sums, 16), SHAPE), 1)
+    scales = read_parts(lds.slice(first // 32, PLAN.slice_k // 32, 1), PLAN.k_warps, LAYOUT)
+    if groups is not None:
+        scales = gl.where(first // 32 + k_index(PLAN.k_warps, scales.shape[2], 2, LAYOUT) < groups, scales, 0)
+    return scales
+
+
+@gluon.jit
+def take_step(
+    acc: tl.tensor,
+    loaded: tl.tuple,
+    sources: Sources,
     k0: tl.tensor,
-    end: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    SLICE_K: tl.constexpr,
-    RAGGED: tl.constexpr,
-    CACHE: tl.constexpr,
-) -> tl.tuple:
-    slices: tl.tuple = ()
-    for i in gl.static_range(0, BLOCK_K, SLICE_K):
-        slices += (load_slice(first, k0 + i, end, RAGGED, CACHE),)
-    return slices
+    following: Sources,
+    k1: tl.tensor,
+    END: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """Adds the step that was loaded from k0. The registers that come free take the `following` step, from k1."""
+    SLICE_K: tl.constexpr = PLAN.slice_k
+    SLICES: tl.constexpr = PLAN.block_k // SLICE_K
+    a, runs, codes = loaded
+    EARLY: tl.constexpr = len(codes)
+    shared: tl.tuple = ()
+    for i in gl.static_range(SLICES):
+        shared += (PLAN.share(PLAN.round(a[i], PLAN)),)
+        if i >= EARLY:
+            codes += (load_slice(sources.codes, k0 + i * SLICE_K, END, PLAN.b_cache),)
+    exponents = unshuffle_scale_tile(runs)
+    b_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, in_lane_order(exponents.type.layout), exponents)
+    a = ()
+    if following is not None:
+        for i in gl.static_range(0 if PLAN.paced else SLICES):
+            a += (load_a(following, k1 + i * SLICE_K, END),)
+        runs = load_slice(following.scales, k1, END, PLAN.b_cache)
+
+    operands: tl.tuple = ()
+    for i in gl.static_range(SLICES):
+        scales = read_b_scales(b_lds, i * SLICE_K, (END - k0) // 32 if END % 256 else None, PLAN)
+        operands += ((scales,) if PLAN.paced else (scales, PLAN.read(shared[i], PLAN.k_warps, PLAN.sums)),)
+    if SLICES > 1 and PLAN.bits == 4 and not PLAN.paced:
+        acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
+    next_codes: tl.tuple = ()
+    for i in gl.static_range(SLICES):
+        if PLAN.paced and following is not None:
+            a += (load_a(following, k1 + i * SLICE_K, END),)
+            memory_fence("")
+        rows = PLAN.read(shared[i], PLAN.k_warps, PLAN.sums) if PLAN.paced else operands[i][1]
+        acc = PLAN.multiply(rows, codes[i], operands[i][0], acc)
+        if following is not None and i < EARLY:
+            if PLAN.bits < 16:
+                acc = asm_fence(acc)  # A load ahead of this MFMA would need other registers, and then a copy.
+            next_codes += (load_slice(following.codes, k1 + i * SLICE_K, END, PLAN.b_cache),)
+    return acc, (a, runs, next_codes)
+
+
+@gluon.jit
+def multiply_rows(
+    loaded: tl.tuple,
+    sources: Sources,
+    following: Sources,
+    bias: tl.tensor,
+    span: tl.tuple,
+    k0: tl.tensor,
+    END: tl.constexpr,
+    STEPS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """A tile's sums with the bias, from its first step's loads. Then those of the `following` tile, if there is one."""
+    acc = gl.zeros([PLAN.k_warps, PLAN.block_m, PLAN.width], gl.float32, PLAN.sums)
+    begun = begin_sums(acc, bias, span)
+    for _ in range(STEPS - 1):
+        acc, loaded = take_step(acc, loaded, sources, k0, sources, k0 + PLAN.block_k, END, PLAN)
+        k0 += PLAN.block_k
+    acc, loaded = take_step(acc, loaded, sources, k0, following, 0, END, PLAN)
+    return finish_sums(acc, begun), loaded
 
 
 @gluon.jit(do_not_specialize=["m"])
@@ -97,70 +189,21 @@ def shared_rows_gemm(
     PARTIAL: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    BLOCK_M: tl.constexpr = PLAN.block_m
-    BLOCK_N: tl.constexpr = PLAN.block_n
-    BLOCK_K: tl.constexpr = PLAN.block_k
-    WIDTH: tl.constexpr = PLAN.width
-    SLICE_K: tl.constexpr = PLAN.slice_k
-    WAVES: tl.constexpr = PLAN.warps
-    PARTS: tl.constexpr = PLAN.k_warps
-    CONVERT: tl.constexpr = PLAN.convert
-    B_CACHE: tl.constexpr = PLAN.b_cache
-    SLICES: tl.constexpr = BLOCK_K // SLICE_K
-    # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
-    EARLY: tl.constexpr = 1 if PLAN.interleave else SLICES
-    GROUPS: tl.constexpr = SLICE_K // 32
-    MFMA: tl.constexpr = mfma_layout(PLAN.mfma, PARTS, WAVES // PARTS, WIDTH)
-    B_SHAPE: tl.constexpr = (PARTS, SLICE_K // PARTS // 2, WIDTH)
-    A_CODES: tl.constexpr = gl.DotOperandLayout(0, MFMA, 16)
-    A_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(A_CODES, [PARTS, BLOCK_M, B_SHAPE[1]]), 0)
-    B_SCALES: tl.constexpr = scale_layout(gl.to_linear_layout(gl.DotOperandLayout(1, MFMA, 16), B_SHAPE), 1)
-    RAGGED: tl.constexpr = K % BLOCK_K != 0 or STEPS > 1
+    """If PARTIAL, the grid's second axis splits K, and `out` is [splits, M, N], for the reduce kernel to sum."""
+    m0, n0 = tile_origin(m, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
+    span = n0, gl.minimum(n0 + PLAN.block_n, N)
+    k0 = gl.program_id(1) * (STEPS * PLAN.block_k) if PARTIAL else 0
+    LOADS: tl.constexpr = quantizing_layout(PLAN.warps, PLAN.slice_k, PLAN.group_lanes, TRANSPOSED)
+    rows, k = tile_indices(PLAN.block_m, PLAN.slice_k, LOADS)
+    floats = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, 32 * column_stride)
+    sources = sources_of((floats,), b, scales, span, K, PLAN)
+    END: tl.constexpr = K if K % (STEPS * PLAN.block_k) else 0
+    total, _ = multiply_rows(load_step(sources, k0, END, PLAN), sources, None, bias, span, k0, END, STEPS, PLAN)
 
-    m0, n0 = tile_origin(m, N, BLOCK_M, BLOCK_N, PLAN.group_m, PLAN.xcds)
-    k0 = gl.program_id(1) * (STEPS * BLOCK_K) if PARTIAL else 0
-    end = gl.minimum(k0 + STEPS * BLOCK_K, K) if STEPS > 1 else K
-    rows, k = tile_indices(BLOCK_M, SLICE_K, quantizing_layout(WAVES, SLICE_K, PLAN.group_lanes, TRANSPOSED))
-    a_first = Slice(a, (m0 + rows) * row_stride + k * column_stride, m0 + rows < m, k // 32 * 32, column_stride)
-    # Loads return in order. With A's first, it is quantized while B is still on its way.
-    floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
-    scales_first = b_scale_slice(scales, n0, N, K, WIDTH, BLOCK_K)
-    runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
-    b_first = b_code_slice(b, n0, N, K, BLOCK_N, B_SHAPE, MFMA)
-    early = load_step(b_first, k0, end, EARLY * SLICE_K, SLICE_K, RAGGED, B_CACHE)
-    acc = gl.zeros([PARTS, BLOCK_M, WIDTH], gl.float32, MFMA)
-    begun = begin_tile(acc, bias, n0, N)
-
-    for _ in range(STEPS):
-        a_lds: tl.tuple = ()
-        b_codes = early
-        for i in gl.static_range(SLICES):
-            codes, exponents = quantize_tile(asm_fence(floats[i]), CONVERT, WAVES)
-            codes_lds = gl.allocate_shared_memory(gl.uint8, codes.shape, gl.SwizzledSharedLayout(16, 1, 16, [1, 0]))
-            scales_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, a_scales_lds(BLOCK_M, GROUPS))
-            codes_lds.store(codes)
-            scales_lds.store(exponents)
-            a_lds += ((codes_lds, scales_lds),)
-            if i >= EARLY:
-                b_codes += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE),)
-        exponents = unshuffle_scale_tile(runs)
-        if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
-            exponents = gl.where(indices_of(exponents)[1] < (K - k0) // 32, exponents, 0)
-        b_lds = gl.allocate_shared_memory(gl.uint8, exponents.shape, in_lane_order(exponents.type.layout), exponents)
-        k0 += BLOCK_K
-        if STEPS > 1:  # The next step's loads take the registers as they come free.
-            floats = load_step(a_first, k0, end, BLOCK_K, SLICE_K, RAGGED, "")
-            runs = load_slice(scales_first, k0, end, RAGGED, B_CACHE)
-
-        shared: tl.tuple = ()
-        for i in gl.static_range(SLICES):
-            b_scales = read_parts(b_lds.slice(i * GROUPS, GROUPS, 1), PARTS, B_SCALES)
-            shared += ((read_parts(a_lds[i][0], PARTS, A_CODES), read_parts(a_lds[i][1], PARTS, A_SCALES), b_scales),)
-        if SLICES > 1:
-            acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
-        early = ()
-        for i in gl.static_range(SLICES):
-            acc = batched_mfma_scaled(shared[i][0], shared[i][1], "E2M1", b_codes[i], shared[i][2], acc)
-            if i < EARLY:
-                early += (load_slice(b_first, k0 + i * SLICE_K, end, RAGGED, B_CACHE) if STEPS > 1 else b_codes[i],)
-    finish_tile(out, acc, begun, m0, n0, m, N, PARTIAL, PLAN)
+    result = in_rows(total.to(out.dtype.element_ty), PLAN)
+    rows, n = indices_of(result)
+    rows, n = m0 + rows, n0 // 32 * 32 + n
+    offsets = (gl.program_id(1) * m + rows if PARTIAL else rows) * N + n
+    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
+    inside = (rows < m) & in_span(n, span)
+    gl.amd.cdna4.buffer_store(result, out, offsets, inside, PLAN.out_cache)

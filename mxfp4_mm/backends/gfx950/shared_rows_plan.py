@@ -4,10 +4,14 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mxfp4_mm.backends.gfx950.options import Gfx950Plan
+from mxfp4_mm.backends.common.rows import copy_rows
+from mxfp4_mm.backends.gfx950.lanes import mfma_layout
+from mxfp4_mm.backends.gfx950.modes import MODES
+from mxfp4_mm.backends.gfx950.options import NO_AGPRS, Gfx950Plan
+from mxfp4_mm.backends.gfx950.scaled import MXFP4
 from mxfp4_mm.backends.gfx950.shared_rows import shared_rows_gemm
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Schedule, ceil_div
+from mxfp4_mm.runtime.schedule import PlanText, Schedule, Scratch, TorchCall, as_constexpr, ceil_div
 
 
 def padded_width(block_n: int) -> int:
@@ -21,41 +25,57 @@ class SharedRowsPlan(Gfx950Plan):
 
     kernel = "shared_rows"
     widths = range(16, 257, 16)
+    slice_k: int = 512  # The K of one tensor.
+    paced: bool = False  # Load and read A a slice at a time between the MFMAs, where a step of it is a lot to hold.
     group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
     k_warps: int = 1  # Waves along K. The rest split N.
     interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require("block_m", (16, 32, 64))
+        self.require("block_m", (16, 32, 64, 128))
         self.require("group_lanes", (1, 2, 4))
         self.require("interleave", (False, True))
+        self.require("paced", (False, True))
         most_across = self.width // self.mfma  # Whole MFMAs for every wave.
         self.require("k_warps", [parts for parts in (1, 2, 4, 8) if parts <= self.warps <= parts * most_across])
-        self.require("block_k", range(self.slice_k, 8193, self.slice_k))
+        self.require("slice_k", [size for size in (128, 256, 512, 1024) if size >= 128 * self.k_warps])
+        self.require("block_k", range(step := max(256, self.slice_k), 8193, step))
 
     @property
     def width(self) -> int:
         return padded_width(self.block_n)
 
-    @property
-    def slice_k(self) -> int:
-        return max(512, 128 * self.k_warps)
-
     def options(self, problem: Problem) -> dict[str, Any]:
+        mode = MXFP4
+        if problem.activation_bits != 4:
+            mode = MODES[problem.activation_bits]
         # With one wave to a SIMD, the sums go to AGPRs and are copied out.
-        return {"TRANSPOSED": problem.a_strides[0] < problem.a_strides[1], "waves_per_eu": max(2, self.warps // 4)}
+        options = {"TRANSPOSED": problem.a_strides[0] < problem.a_strides[1], "waves_per_eu": max(2, self.warps // 4)}
+        return options | NO_AGPRS | {"PLAN": with_parts(self, problem.activation_bits, **mode)}
 
     def prepare(self, problem: Problem) -> Schedule:
         row_stride, column_stride = problem.a_strides
         vectors = column_stride == 1 and row_stride % 16 == 0 and problem.aligned
+        if (
+            problem.activation_bits != 4 and self.block_m >= 64 and not vectors
+        ):  # A copy costs less than every tile's slow loads.
+            rows = Scratch("a_rows", (problem.m, problem.k), problem.dtype)
+            gemm = self.schedule(shared_rows_gemm, problem._replace(strides=None), ("a_rows", "b", "scales"))
+            return Schedule((TorchCall(copy_rows, ("a", "a_rows")),), (rows,)).then(gemm)
         return (self if vectors else with_least_a(self)).schedule(shared_rows_gemm, problem, ("a", "b", "scales"))
+
+
+@functools.lru_cache(maxsize=1024)
+def with_parts(plan: SharedRowsPlan, bits: int, **parts: Any) -> PlanText:
+    sums = mfma_layout(plan.mfma, plan.k_warps, plan.warps // plan.k_warps, plan.width, bits)
+    return as_constexpr(plan, bits=bits, sums=sums, **parts)
 
 
 @functools.cache
 def with_least_a(plan: SharedRowsPlan) -> SharedRowsPlan:
     """For an A that is read an element to a register, with which a larger step would spill."""
-    return replace(plan, block_m=min(plan.block_m, 32), block_k=plan.slice_k)
+    return replace(plan, block_m=min(plan.block_m, 32), block_k=max(256, plan.slice_k))
 
 
 @functools.cache

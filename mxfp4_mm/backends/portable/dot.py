@@ -6,7 +6,7 @@ Triton's own emulation of tl.dot_scaled will not do: it reads scale byte 0 as ze
 import triton
 import triton.language as tl
 
-from mxfp4_mm.backends.common.groups import bfloat16_parts, mxfp8_exponents, scale_exponents, split_pairs
+from mxfp4_mm.backends.common.groups import amax_bits, amax_exponents, bfloat16_parts, mxfp8_exponents, split_pairs
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def scale_values(exponents: tl.tensor) -> tl.tensor:
 def round_tile(tile: tl.tensor) -> tl.tensor:
     """The values that a tile has in MXFP4."""
     x = tile.reshape(tile.numel // 32, 32)
-    exponents = scale_exponents(x)[:, None]
+    exponents = amax_exponents(amax_bits(x))[:, None]
     scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
     binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
     # A sum with 1.5 x 2^22 binades has E2M1's spacing, so float32 does the rounding. Nothing reaches 7 to saturate.
@@ -57,7 +57,7 @@ def software_dot_8(
 ) -> tl.tensor:
     """Rounds x to its MXFP8 values, which bfloat16 holds."""
     groups = x.reshape(x.numel // 32, 32)
-    scales = mxfp8_exponents(groups)[:, None]
+    scales = mxfp8_exponents(amax_bits(groups))[:, None]
     scaled = groups.to(tl.float32) * ((254 - scales) << 23).to(tl.float32, bitcast=True)
     binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, (127 - 6) << 23)  # E4M3's least is 2^-6.
     # A sum with 1.5 x 2^20 binades has E4M3's spacing, so float32 does the rounding.
