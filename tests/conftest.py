@@ -1,7 +1,6 @@
 import contextlib
 import importlib
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,10 @@ from stand_in_hip import build_library, stand_in_hip
 from triton.runtime import driver
 
 from mxfp4_mm.backends import backend_for
+from mxfp4_mm.backends.common.experts_sort import TILE_TENSORS
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.handoff import shuffled_gemm
+from mxfp4_mm.nn.compilers import compiler_for
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.backend import Backend as PackageBackend
 from mxfp4_mm.runtime.schedule import Plan
@@ -50,13 +51,10 @@ def compile_for(monkeypatch):
     """A function that compiles a plan's launches for a target that need not be present."""
 
     def compile_launches(target, plan, problem):
-        compiler = SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: target, get_current_stream=lambda device: 0
-        )
-        monkeypatch.setattr(driver, "_active", compiler)
+        monkeypatch.setattr(driver, "_active", compiler_for(target))
         schedule = plan.prepare(problem)
         dtypes = {"a": problem.dtype, "out": problem.dtype, "b": torch.uint8, "scales": torch.uint8}
-        dtypes |= {name: dtype for name, _, dtype in schedule.scratch}
+        dtypes |= dict.fromkeys(TILE_TENSORS, torch.int32) | {name: dtype for name, _, dtype in schedule.scratch}
         types = {name: (dtype, True) for name, dtype in dtypes.items()}
         types["bias"] = types["a"] if problem.has_bias else None
         return [

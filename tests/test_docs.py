@@ -14,6 +14,8 @@ def test_the_benchmark_table_and_chart_are_current(tmp_path):
     results, page = report.load(report.RESULTS), report.PAGE.read_text(encoding="utf-8")
     assert report.with_tables(page, results) == page, "run `python -m tools.report`"
 
+    assert report.full_tables(results) == report.TABLES.read_text(encoding="utf-8"), "run `python -m tools.report`"
+
     def words(chart):
         return re.findall(r">([^<>]+)</text>", chart.read_text(encoding="utf-8"))
 

@@ -17,7 +17,7 @@ def test_the_summary_splits_the_sweep_at_128_rows_and_counts_what_has_no_time(tm
     (tmp_path / "h100-8bit.json").write_text(json.dumps(results))
     lines = report.summary(report.load(tmp_path)).splitlines()
     few, many = ([cell.strip() for cell in line.split("|")] for line in lines[-2:])
-    assert few[3:7] == ["31", "2.00x", "2.00x", "4.00x"] and many[3:7] == ["21 of 24", "0.50x", "0.50x", "132.00x"]
+    assert few[3:7] == ["36", "2.00x", "2.00x", "4.00x"] and many[3:7] == ["28 of 32", "0.50x", "0.50x", "132.00x"]
     report.write_charts(report.load(tmp_path), tmp_path)
     assert [chart.name for chart in tmp_path.glob("*.svg")] == ["sweep.svg"]
     assert "N, K = 4608, 7168" in (tmp_path / "sweep.svg").read_text()

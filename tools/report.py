@@ -1,4 +1,4 @@
-"""Writes the tables in docs/benchmarks.md and the README's charts from the JSON in docs/results."""
+"""Writes the benchmarks' tables and charts from the JSON in benchmarks/hopper/results."""
 
 import argparse
 import json
@@ -13,15 +13,17 @@ from mxfp4_mm.cli.tables import markdown_table
 from tools import bench_model
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-RESULTS, PAGE = DOCS / "results", DOCS / "benchmarks.md"
-# The output of `mxfp4-mm bench --json`, by heading, and that of tools/bench_model.py.
+RESULTS = DOCS.parent / "benchmarks" / "hopper" / "results"
+PAGE, TABLES = DOCS / "benchmarks.md", RESULTS.parent / "tables.md"
+# The output of `mxfp4-mm bench --json`, by heading.
 DENSE = {
     "4-bit activations": "h100.json",
     "8-bit activations": "h100-8bit.json",
     "16-bit activations": "h100-16bit.json",
 }
-MODEL = "A whole model"
-FILES = DENSE | {"Experts": "h100-experts.json", MODEL: "h100-model.json"}
+BENCH = DENSE | {"Experts": "h100-experts.json"}
+DATA, MODEL = "Unusual data", "A whole model"  # from benchmarks/hopper/data.py and tools/bench_model.py
+FILES = BENCH | {DATA: "h100-data.json", MODEL: "h100-model.json"}
 START, END = "<!-- Written by tools/report.py -->", "<!-- End of what tools/report.py writes -->"
 COLOURS = ("#0072b2", "#e69f00", "#cc79a7", "#009e73")
 PLAIN, MOST_DECODE_ROWS = "bf16 cuBLAS", 128
@@ -63,16 +65,33 @@ def summary_cells(rows: list[Row], subject: str) -> list[str | None]:
 def summary(results: Results) -> str:
     lines = []
     for report in (results[heading] for heading in DENSE if heading in results):
-        bits, subject = report.get("activation_bits", 4), report.get("subject", SUBMISSION)
+        bits, subject = report["activation_bits"], report["subject"]
         lines += [[bits, name, *summary_cells(rows, subject)] for name, rows in groups_of(report).items() if rows]
-    for group in results.get("Experts", {}).get("experts", ()):
+    for group in results["Experts"]["experts"] if "Experts" in results else ():
         lines.append([group["activation_bits"], "`experts`", *summary_cells(group["shapes"], EXPERTS)])
     header = ["activation bits", "shapes", "count", "geometric mean", "lowest", f"lowest over {PLAIN}"]
     return "Speedups over the best peer of each shape.\n\n" + markdown_table(header, lines, text_columns=2)
 
 
-def section(heading: str, report: Row) -> str:
-    return bench_model.render(report) if heading == MODEL else render(report)
+def data_table(report: Row) -> str:
+    worst: dict[str, dict[str, float]] = {}
+    for row in report["rows"]:
+        for name, time in row["us"].items():
+            cells = worst.setdefault(name, {})
+            cells[row["mode"]] = max(cells.get(row["mode"], 0), time / row["us"]["normal"])
+    modes, counts = worst.pop("normal"), ", ".join(map(str, sorted({row["m"] for row in report["rows"]})))
+    method = (
+        f"The time of `linear` with such data, over its time with normal data, on {report['device']}. N is "
+        f"{report['n']} and K is {report['k']}. Each figure is the worst of M = {counts}."
+    )
+    lines = [[name, *(f"{ratio:.2f}x" for ratio in cells.values())] for name, cells in worst.items()]
+    return f"{method}\n\n{markdown_table(['data', *modes], lines)}"
+
+
+def full_tables(results: Results) -> str:
+    parts = [f"## {heading}\n\n{render(results[heading])}" for heading in BENCH if heading in results]
+    head = "`tools/report.py` writes this page. [The benchmarks](../../docs/benchmarks.md) give the method."
+    return "\n\n".join(["# All times on Hopper", head, *parts]) + "\n"
 
 
 def with_tables(page: str, results: Results) -> str:
@@ -80,7 +99,8 @@ def with_tables(page: str, results: Results) -> str:
     _, end, after = rest.partition(END)
     if not (start and end):
         raise ValueError(f"{PAGE.name} needs the lines {START} and {END}, in that order")
-    parts = [f"## {heading}\n\n{section(heading, report)}" for heading, report in results.items()]
+    sections = {DATA: data_table, MODEL: bench_model.render}
+    parts = [f"## {name}\n\n{section(results[name])}" for name, section in sections.items() if name in results]
     return "\n\n".join([f"{before}{START}", "## Summary", summary(results), *parts, f"{END}{after}"])
 
 
@@ -125,7 +145,7 @@ def draw_sweep(figure: Any, results: Results) -> bool:
         axes.set_xticks(ticks := [4**power for power in range(7)], list(map(str, ticks)))
         axes.minorticks_off()
     panels[0].set_ylabel("speedup over the best peer")
-    figure.legend(*panels[0].get_legend_handles_labels(), ncols=3, frameon=False, loc="outside lower center")
+    figure.legend(*panels[0].get_legend_handles_labels(), ncols=4, frameon=False, loc="outside lower center")
     figure.suptitle(f"The sweep on {report['device']}")
     return True
 
@@ -151,6 +171,7 @@ def main() -> None:
     try:
         results = load(RESULTS)
         PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8"), results), encoding="utf-8")
+        TABLES.write_text(full_tables(results), encoding="utf-8")
     except (OSError, ValueError) as error:
         sys.exit(f"report: {error}")
     write_charts(results, DOCS)

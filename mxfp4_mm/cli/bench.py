@@ -169,7 +169,8 @@ def time_experts(agenda: Agenda, faults: Mapping[Step, str]) -> list[Row]:
 
 def peer_versions() -> dict[str, str]:
     installed = {package.name: package.version for package in metadata.distributions()}
-    return {name: installed[name] for name in ("humming-kernels", "amd-aiter", "triton_kernels") if name in installed}
+    names = "humming-kernels", "amd-aiter", "triton_kernels", "vllm"
+    return {name: installed[name] for name in names if name in installed}
 
 
 def measure(args: argparse.Namespace) -> Row:

@@ -15,7 +15,7 @@ SHAPE_SETS: dict[str, list[Shape]] = {
     "models": [
         (m, n, k) for n, k in ((8192, 8192), (7168, 18432), (5120, 2880), (28672, 4096)) for m in (1, 8, 32, 128)
     ],
-    "sweep": [(m, n, k) for n, k in ((4096, 4096), (4608, 7168), (14336, 4096)) for m in SWEEP_ROWS],
+    "sweep": [(m, n, k) for n, k in ((4096, 4096), (4608, 7168), (14336, 4096), (8192, 2048)) for m in SWEEP_ROWS],
     "large": [(1024, 8192, 8192), (4096, 8192, 8192)],
 }
 

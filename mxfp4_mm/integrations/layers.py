@@ -15,10 +15,10 @@ from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.layer import MXFP4Experts, MXFP4Linear, SwiGLU
 from mxfp4_mm.nn.experts_op import MAX_EXPERTS, MAX_TOP_K
 from mxfp4_mm.nn.quantize import quantize
+from mxfp4_mm.warming import configured_top_k
 
 Layer = MXFP4Linear | MXFP4Experts
 EXPERT_WEIGHTS, EXPERT_BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
-TOP_K_FIELDS = ("num_experts_per_tok", "moe_topk", "top_k_experts")
 PRODUCT_NAMES = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul", "super", "forward"}
 
 
@@ -78,9 +78,7 @@ def gate_of(experts: Any) -> SwiGLU | ModelGate:
 
 def top_k_of(experts: nn.Module) -> int | None:
     """The most experts that the model's config gives a token."""
-    counts = [getattr(getattr(experts, "config", None), field, None) for field in TOP_K_FIELDS]
-    count = next(filter(None, counts), None)
-    return max(count) if isinstance(count, list | tuple) else count
+    return configured_top_k(getattr(experts, "config", None))
 
 
 @functools.cache

@@ -10,6 +10,10 @@ from mxfp4_mm.runtime.schedule import Launch, Schedule
 from mxfp4_mm.runtime.variants import TensorType, load_variant
 
 
+def tensor_types(schedule: Schedule, operands: Mapping[str, TensorType], dtype: torch.dtype) -> dict[str, TensorType]:
+    return {**operands, "out": (dtype, True), **{name: (kind, True) for name, _, kind in schedule.scratch}}
+
+
 class Program:
     """A Schedule compiled for one device and one kind of operands. It keeps no tensor, and threads may share it."""
 
@@ -24,7 +28,7 @@ class Program:
     ) -> None:
         self.dtype, self.device = dtype, device
         self.scratch_types = [(name, kind) for name, _, kind in schedule.scratch]
-        types = {**operands, "out": (dtype, True), **{name: (kind, True) for name, kind in self.scratch_types}}
+        types = tensor_types(schedule, operands, dtype)
         place = list(types).index
         self.loaded: list[tuple[Any, ...]] = []
         for step in schedule.steps:

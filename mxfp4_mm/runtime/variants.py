@@ -74,15 +74,20 @@ def cached_variant(
     return Variant(wrap(compiled), arguments, values, [(names.index(name), name) for name in free])
 
 
+def free_arguments(launch: Launch) -> dict[str, int]:
+    """Zeros for the integers that its variant does not depend on."""
+    arguments = launch.arguments
+    return {
+        name: 0
+        for name in launch.kernel.do_not_specialize
+        if type(arguments.get(name)) is int and abs(arguments[name]) < 2**31
+    }
+
+
 def load_variant(
     launch: Launch, types: Mapping[str, TensorType], wrap: Callable[[Any], Any], target: object
 ) -> Variant:
     """The variant for a launch. Its handle is wrap(Triton's CompiledKernel)."""
     kernel, _, tensors, arguments = launch
-    free = {
-        name: 0
-        for name in kernel.do_not_specialize
-        if type(arguments.get(name)) is int and abs(arguments[name]) < 2**31
-    }
-    kinds = tuple(map(types.__getitem__, tensors))
+    free, kinds = free_arguments(launch), tuple(map(types.__getitem__, tensors))
     return cached_variant(kernel, kinds, tuple(free), wrap, target, **(arguments | free))

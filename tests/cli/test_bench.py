@@ -113,7 +113,7 @@ def test_each_width_of_activations_has_its_peers():
     assert peers == {
         4: ["quantize + cuBLAS", "quantize + Humming", "FP8 cuBLAS"],
         8: ["Humming", "FP8 cuBLAS"],
-        16: ["Humming", "bf16 cuBLAS"],
+        16: ["Humming", "Marlin", "bf16 cuBLAS"],
     }
 
 
@@ -257,7 +257,7 @@ def test_bench_on_the_gpu(capsys, bits, jobs):
 
 @pytest.mark.gpu
 def test_bench_of_experts_on_the_gpu(small_experts, capsys, monkeypatch):
-    for slow_to_build in ("humming.layer", "triton_kernels"):
+    for slow_to_build in ("humming.layer", "triton_kernels", "vllm"):
         monkeypatch.setitem(sys.modules, slow_to_build, None)
     [group] = bench_json(capsys, "--set=experts", "--repeats=2", "--jobs=1", "--activation-bits=16")["experts"]
     assert all(list(row["us"]) == ["MXFP4Experts", "read floor"] for row in group["shapes"])

@@ -1,15 +1,23 @@
 """warm_up: after it, no number of tokens compiles anything."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 import torch
-from cases import random_matrix
+from cases import H100, random_matrix
 from torch import nn
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
 
 from mxfp4_mm import MXFP4Experts, MXFP4Linear, SwiGLU, warm_up
+from mxfp4_mm.backends import backend_for
 from mxfp4_mm.emulator import emulate
+from mxfp4_mm.nn.compilers import Request, compiler_for, compiling
 from mxfp4_mm.runtime import variants
+from mxfp4_mm.runtime.problem import Problem
+from mxfp4_mm.warming import token_counts
 
 
 @pytest.fixture
@@ -25,7 +33,7 @@ def test_it_compiles_without_launching_and_leaves_nothing_for_a_call(compiles, c
     with emulate() as launches:
         warm_up(model, 20)
         count = len(compiles)
-        assert count and not launches and "20/20" in capsys.readouterr().err
+        assert count and not launches and "100%" in capsys.readouterr().err
         for m in (1, 3, 16, 17, 20):
             model[2](random_matrix(m, 224, 0)[None])
     assert len(compiles) == count and launches
@@ -46,7 +54,8 @@ def test_no_length_compiles_on_a_gpu(compiles, bits):
 @pytest.mark.parametrize("gate", [SwiGLU(), nn.GLU()], ids=["SwiGLU", "another gate"])
 def test_experts_take_top_k_from_the_config(compiles, device, most, gate):
     model = nn.Sequential(MXFP4Experts(6, 64, 96, device=device, gate=gate, activation_bits=16))
-    model.config = SimpleNamespace(num_experts_per_tok=3)
+    config = SimpleNamespace(num_experts_per_tok=3)
+    model.config = config if isinstance(gate, SwiGLU) else SimpleNamespace(text_config=config)
     with emulate() if device == "cpu" else torch.no_grad():
         warm_up(model, most, progress=False)
         count = len(compiles)
@@ -55,6 +64,30 @@ def test_experts_take_top_k_from_the_config(compiles, device, most, gate):
             weights = ids.to((torch.float32, torch.bfloat16)[m // 2 % 2])
             model[0](random_matrix(m, 64, 0, device), ids, weights)
     assert 0 < count == len(compiles)
+
+
+def test_another_process_compiles_what_this_one_then_finds_in_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
+    problem, target, hits = Problem(9, 256, 256, H100, activation_bits=16), GPUTarget("cuda", 90, 32), []
+    plan = backend_for("sm90").plan_from_entry({"kernel": "hopper_wgmma", "block_m": 8, "stages": 7})
+    launch = plan.prepare(problem).steps[-1]
+    dtypes = {"a": torch.bfloat16, "out": torch.bfloat16}
+    types = tuple(None if name == "bias" else (dtypes.get(name, torch.uint8), True) for name in launch.tensors)
+    request = Request("sm90", target, launch.kernel, types, launch.arguments)
+    with compiling([request, request]) as (process,):
+        assert process.wait() == 0
+    monkeypatch.setattr(driver, "_active", compiler_for(target))
+    monkeypatch.setattr(knobs.compilation, "listener", lambda **event: hits.append(event["cache_hit"]))
+    variants.compile_variant(*request[2:])
+    assert hits == [True]
+
+
+def test_the_work_hardly_grows_with_max_tokens():
+    counts, backend = token_counts(2**20), backend_for("sm90")
+    assert len(counts) < 1100
+    planned = [{backend.planned_rows(Problem(m, 1, 32, H100)) for m in each} for each in (counts, range(1, 20000))]
+    assert planned[0] >= planned[1]
 
 
 def test_a_bad_argument_is_named():

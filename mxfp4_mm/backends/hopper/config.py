@@ -19,7 +19,7 @@ MOST_STAGES = 10
 # Each stage has an mbarrier that says it is full. One more follows, for the consumers that prepare resident A.
 RESIDENT_MBARRIER = gl.constexpr(MOST_STAGES)
 MBARRIERS = MOST_STAGES + 1
-# FP8 sums are promoted after each span of K, which one factor of A covers. A span is this long, or four times as long.
+# FP8 sums are promoted after each span of K, which one factor of A covers.
 PROMOTION_K = gl.constexpr(512)
 # Bytes of a warpgroup's 64 columns of a row, padded against bank conflicts: as float32 sums, and as results.
 SUMS_PITCH, RESULTS_PITCH = gl.constexpr(256 + 16), gl.constexpr(128 + 16)
@@ -48,6 +48,7 @@ class SharedMap(NamedTuple):
     stages: int
     stage_bytes: int
     scales: int  # within a stage
+    scale_blocks: int  # for 256 of K each, that a stage holds when it holds nothing else
     row_bytes: int  # of a stage of A
     row_shift: int  # its logarithm
     factor_bytes: int
@@ -86,19 +87,17 @@ class Config:
     follows_gemm: bool = False  # It is the second of the experts' two GEMMs.
     block_m: int
     block_n: int  # 64 for each warpgroup that works on a stage
-    interleave: int  # This many warpgroups have the same columns, and take the stages in turn.
+    interleave: int  # This many warpgroups have the same columns and a part of K each. They take the stages in turn.
     split_k: int  # This many blocks, a cluster, share a tile's K.
     stage_k: int
     most_stages: int
     resident_steps: int  # stages of A that the block prepares itself, or 0
     store_width: int  # N is a multiple of this many results: 8, 4 or 1.
     ragged_k: bool  # K is no multiple of 256.
-    span: int  # of K, from one promotion to the next, or 0 for none
-    packs: bool  # Promoted sums are kept as pairs of bf16, as there are no registers for float32.
 
     def __repr__(self) -> str:
         """Triton puts this in the key of its cache, and in the name of every function that takes a config."""
-        return "_".join(map(str, (*astuple(self), *self.smem, *self.registers, self.partial_bytes)))
+        return "_".join(map(str, (*astuple(self), *self.smem, *self.registers, self.scans, self.step_unit)))
 
     @property
     def warpgroups(self) -> int:
@@ -117,7 +116,20 @@ class Config:
     @property
     def partial_bytes(self) -> int:
         """Of a tile's sums in global memory, under stream-K."""
-        return self.block_n * (2 * round_up(self.block_m, 16) if self.bits == 8 else 4 * self.block_m)
+        return 4 * self.block_m * self.block_n
+
+    @property
+    def scans(self) -> bool:
+        """A tile's scales go through the pipeline ahead of it, so that each row's base can suit them all.
+
+        That costs a few percent. bf16 reaches every weight below 112 without it, so its short tiles look at one stage.
+        """
+        return self.decode.to != "bf16" or self.block_m > 64
+
+    @property
+    def step_unit(self) -> int:
+        """K is shared out in multiples of this many steps. With 8 bits every plan must promote at the same places."""
+        return PROMOTION_K.value // self.stage_k if self.bits == 8 else 1
 
     @property
     def operand_types(self) -> str:
@@ -139,8 +151,10 @@ class Config:
         at_launch = 96 if not gathers and rows <= (64 if self.warpgroups == 2 else 32) else 128
         if gathers:  # The producer keeps an address for each 16 rows.
             producer = 40 if rows <= 64 else 56 if self.warpgroups == 3 else 72
+        elif self.warpgroups == 3:
+            producer = 40 if self.bits != 16 and at_launch == 128 else 32
         else:
-            producer = 32 if self.warpgroups == 3 else 24 if self.bits != 16 and rows > 160 else 40
+            producer = 24 if self.bits != 16 and rows > 160 else 40
         spare = 4 * at_launch - producer - 24 * (3 - self.warpgroups)
         return Registers(at_launch, producer, spare // self.warpgroups // 8 * 8)
 
@@ -169,6 +183,7 @@ class Config:
             stages=stages,
             stage_bytes=stage_bytes,
             scales=scales,
+            scale_blocks=stage_bytes // (8 * self.block_n),
             row_bytes=row_bytes,
             row_shift=row_bytes.bit_length() - 1,
             factor_bytes=factor_bytes,

@@ -46,18 +46,17 @@ def consume(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
             resident_row = tile.row
         place = own_place(tile, rows, warp, lane, config)
         bias = load_bias(place, work, config)
-        product, reader = multiply_tile(shared, reader, steps, place, work, config.block_m, config)
+        product, reader = multiply_tile(shared, reader, steps, place, work, config)
         if config.splits:
             write_split_tile(shared, product, bias, place, work, config)
         else:
             # The compilers would work out every address ahead of the loop over tiles, and then spill them.
-            place = Place(tile.row, rows, place.n0, tile.expert, place.turn, warp, opaque(lane, scheduler.turn))
-            if config.scheduling == "stream_k" and steps.stop < work.split_steps:
+            place = Place(tile.row, rows, place.n0, tile.expert, place.part, warp, opaque(lane, scheduler.turn))
+            if config.scheduling == "stream_k" and steps.stop * config.stage_k < work.k:
                 leave_partials(product, place, work, config)
             else:
                 if config.scheduling == "stream_k" and steps.first > 0:
-                    product = add_partials(
-                        shared, product, reader, own_share(scheduler.tiles, work), place, work, config
-                    )
+                    share = own_share(scheduler.tiles, work, config)
+                    product = add_partials(shared, product, reader, share, place, work, config)
                 write_tile(shared, product, bias, place, work, config)
         scheduler = advance(scheduler, next_turn(scheduler, shared, True, config))

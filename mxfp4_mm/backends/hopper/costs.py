@@ -1,11 +1,11 @@
 """An estimate of the wgmma kernel's time, in µs on an H100, for choosing among its plans."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mxfp4_mm.backends.hopper.wgmma import QUANTIZE_K, HopperWgmmaPlan
+from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan, dense_config
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import ceil_div
 
@@ -34,47 +34,80 @@ class Costs(NamedTuple):
     fused_group: float  # that each consumer thread quantizes
     dram_mb: float
     tile: float  # starting and ending one
+    scan: float  # of its scales
     tile_row: float
     split: float  # summing a K that warpgroups or blocks split
     split_row: float
     cluster: float  # on top of that, if blocks do
+    restart: float  # of a block that splits K. It has one tile, so nothing hides its start.
     stream: float  # stream-K's second start of a tile, and its flags
     left_kb: float  # of partial sums that a block leaves
     added_kb: float  # and that one adds
+    spill: float  # for each step of an 8-bit tile that is too tall for the registers
+    starved: float  # for each step, with only two stages
     idle: float  # The share of an idle SM's time that the others gain, by a higher clock and a freer L2.
 
 
-# Fitted to timings of plans over M, N and K.
+# As `python -m benchmarks.hopper.fit` prints them.
 COSTS = Costs(
-    launch=6.87,
-    quantize=1.21,
-    quantize_mb=0.489,
-    written_mb=0.428,
-    l2_mb=20.7,
-    fused_group=0.641,
-    dram_mb=0.382,
-    tile=0.397,
-    tile_row=0.00827,
-    split=0.386,
-    split_row=0.00594,
-    cluster=0.92,
-    stream=1.26,
-    left_kb=0.015,
-    added_kb=0.00885,
-    idle=0.0702,
+    launch=6.88,
+    quantize=0.967,
+    quantize_mb=0.265,
+    written_mb=0.534,
+    l2_mb=10.6,
+    fused_group=0.411,
+    dram_mb=0.405,
+    tile=0.107,
+    scan=0.287,
+    tile_row=0.00729,
+    split=0.0524,
+    split_row=0.01,
+    cluster=0.767,
+    restart=1.72,
+    stream=1.43,
+    left_kb=0.00817,
+    added_kb=0.0121,
+    spill=0.141,
+    starved=0.651,
+    idle=0.153,
 )
 LOOP_COSTS = {
-    "fp8": LoopCosts(0.29, 0.0013, 0.0948, 0.164, 0.0016, 0.02, 0.00229, 0.00795),
-    "fp8, long span": LoopCosts(0.00306, 0.00254, 0.113, 0.162, 0.00129, 0.0484, 0.00243, 0.00501),
-    "16 bits": LoopCosts(0.341, 0.00214, 0.041, 0.229, 0.00252, 0.000318, 0.00456, 0.0104),
-    "16 bits, gathered": LoopCosts(0.216, 0.000884, 0.245, 0.209, 0.00324, 0.00215, 0.00397, 0.0155),
+    "4 bits": LoopCosts(0.233, 0.00267, 0.143, 0.166, 0.00172, 0.02, 0.00257, 0.00837),
+    "8 bits": LoopCosts(0.259, 0.00219, 0.143, 0.158, 0.0019, 0.02, 0.0025, 0.0104),
+    "16 bits": LoopCosts(0.433, 0.00108, 0.0363, 0.255, 0.00255, 0.000353, 0.00475, 0.00962),
+    "16 bits, gathered": LoopCosts(0.183, 0.000866, 0.229, 0.286, 0.00277, 0.00595, 0.00479, 0.0122),
 }
 
 
-def loop_costs(plan: HopperWgmmaPlan, bits: int) -> LoopCosts:
-    if bits == 16:
-        return LOOP_COSTS["16 bits, gathered" if plan.source(bits) == "gathered" else "16 bits"]
-    return LOOP_COSTS["fp8, long span" if plan.span(bits) > QUANTIZE_K else "fp8"]
+class Features(NamedTuple):
+    """Of a plan on a problem. Each is a number, or an array over several M or several plans."""
+
+    block_m: Any
+    warpgroups: Any
+    further_stages: Any  # in a step
+    steps: Any  # that a warpgroup takes in a tile
+    step_kb: Any  # that an SM loads, times the share of the SMs that load
+    rows: Any  # of a tile
+    width: Any  # of a tile, in 128 columns
+    scans: Any
+    spills: Any
+    starves: Any
+    splits: Any
+    clustered: Any
+    waves: Any  # of tiles
+    tile_waves: Any  # the same, with stream-K's last share as a fraction
+    idle: Any  # the share of the SMs' time
+    fused_groups: Any  # that a consumer thread quantizes
+    repeats_head: Any  # Each tile quantizes them again.
+    read_mb: Any  # by the quantizing launch, or 0
+    written_mb: Any
+    weight_mb: Any
+    partial_kb: Any  # that a block leaves under stream-K, or 0
+    partials_added: Any
+
+
+def loop_kind(plan: HopperWgmmaPlan, bits: int) -> str:
+    return f"{bits} bits" + ", gathered" * (plan.source(bits) == "gathered")
 
 
 def clusters_at_once(split_k: int, processors: int) -> int:
@@ -87,39 +120,63 @@ def smooth_max(*bounds: Rows | float) -> Rows:
     return np.asarray(sum(bound**8 for bound in bounds)) ** (1 / 8)
 
 
-def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
-    """The time of one weight, for each of several M."""
+def features(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Features:
     _, n, k, gpu, _, _, _, bits, *_ = problem
-    c, loop, resident = COSTS, loop_costs(plan, bits), plan.source(bits) == "resident"
+    config, resident = dense_config(plan, n, k, bits), plan.source(bits) == "resident"
     down = np.ceil(m / plan.block_m)
     tiles, rows = down * ceil_div(n, plan.block_n), np.minimum(m, plan.block_m)
     waves = np.ceil(tiles / clusters_at_once(plan.split_k, gpu.processors))
-    steps = plan.split_steps(k, bits) * plan.stage_k(bits) / 256
-
-    step_kb = plan.block_n * 0.136 + (0 if resident else rows * (0.512 if bits == 16 else 0.26))
+    stages, unit = plan.split_steps(k, bits), config.step_unit
+    share = np.ceil(tiles * stages / (gpu.processors * unit)) * unit
+    tile_waves = share / stages if plan.stream_k else waves
     busy = 1 if plan.stream_k else np.minimum(tiles * plan.split_k / gpu.processors, 1)
-    further_stages = 256 / plan.stage_k(bits) - 1
-    step = smooth_max(
-        loop.latency + loop.latency_row * plan.block_m,
-        loop.step + plan.warpgroups * (loop.decode + loop.multiply_row * plan.block_m + loop.stage * further_stages),
-        plan.warpgroups * loop.tensor_row * plan.block_m,
-        loop.l2_kb * busy * step_kb * plan.interleave,
+    step_kb = plan.block_n * 0.136 + (0 if resident else rows * (0.512 if bits == 16 else 0.26))
+    read_mb = 2e-6 * m * k * (not plan.fused)
+    return Features(
+        block_m=plan.block_m,
+        warpgroups=plan.warpgroups,
+        further_stages=256 / config.stage_k - 1,
+        steps=min(ceil_div(stages, plan.interleave * unit) * unit, stages) * config.stage_k / 256,
+        step_kb=busy * step_kb * plan.interleave,
+        rows=rows,
+        width=plan.block_n / 128,
+        scans=config.scans,
+        spills=bits == 8 and plan.block_m > 176,
+        starves=resident and config.smem.stages < 3,
+        splits=plan.splits,
+        clustered=plan.split_k > 1,
+        waves=waves,
+        tile_waves=tile_waves,
+        idle=1 - tiles * plan.split_k / (tile_waves * gpu.processors),
+        fused_groups=resident * np.ceil(rows * stages * config.stage_k / (2048 * plan.warpgroups)) / 2,
+        repeats_head=resident & ((down > 1) | plan.splits),
+        read_mb=read_mb,
+        written_mb=read_mb if bits == 16 else read_mb / 2,
+        weight_mb=n * k * 17 / 32e6,
+        partial_kb=plan.stream_k * config.partial_bytes / 1000,
+        partials_added=np.ceil(stages / share),
     )
-    tile = np.ceil(steps / plan.interleave) * step + c.tile + c.tile_row * rows * plan.block_n / 128
-    tile += plan.splits * (c.split + c.split_row * rows) + (plan.split_k > 1) * c.cluster
-    again: Rows | float = 1.5 * plan.splits  # Such a block has one tile, so nothing hides its start.
-    if resident:
-        head = c.fused_group * np.ceil(rows * steps / (8 * plan.warpgroups)) / 2
-        again += (head + 1.0) * ((down > 1) | plan.splits)
-    else:
-        read, written = 2e-6 * m * k, (2e-6 if bits == 16 else 1e-6) * m * k
-        head = (c.quantize + c.quantize_mb * read + c.written_mb * written**2 / (written + c.l2_mb)) * (not plan.fused)
-    total, ends = waves * tile + (waves - 1) * again, c.launch + head
-    if plan.stream_k:
-        stages, kb = plan.split_steps(k, bits), plan.block_m * (0.256 if bits == 8 else 0.512)
-        share = np.ceil(tiles * stages / gpu.processors)
-        total += (share / stages - waves) * steps * step
-        waves = share / stages
-        ends += c.stream + kb * (c.left_kb + c.added_kb * np.ceil(stages / share))
-    total *= 1 - c.idle * (1 - tiles * plan.split_k / (waves * gpu.processors))
-    return ends + smooth_max(total, c.dram_mb * n * k * 17 / 32e6)
+
+
+def modelled_time(f: Features, c: Costs, loop: LoopCosts) -> Rows:
+    step = smooth_max(
+        loop.latency + loop.latency_row * f.block_m,
+        loop.step + f.warpgroups * (loop.decode + loop.multiply_row * f.block_m + loop.stage * f.further_stages),
+        f.warpgroups * loop.tensor_row * f.block_m,
+        loop.l2_kb * f.step_kb,
+    )
+    step = step + c.spill * f.spills + c.starved * f.starves
+    tile = c.tile + c.scan * f.scans + c.tile_row * f.rows * f.width
+    tile = tile + f.splits * (c.split + c.split_row * f.rows) + f.clustered * c.cluster
+    fused = c.fused_group * f.fused_groups
+    again = c.restart * f.splits + (fused + 1.0) * f.repeats_head
+    loops = (f.tile_waves * f.steps * step + f.waves * tile + (f.waves - 1) * again) * (1 - c.idle * f.idle)
+    quantize = c.quantize + c.quantize_mb * f.read_mb + c.written_mb * f.written_mb**2 / (f.written_mb + c.l2_mb)
+    stream_k = c.stream + f.partial_kb * (c.left_kb + c.added_kb * f.partials_added)
+    ends = c.launch + fused + (f.read_mb > 0) * quantize + (f.partial_kb > 0) * stream_k
+    return np.asarray(ends + smooth_max(loops, c.dram_mb * f.weight_mb))
+
+
+def estimate(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Rows:
+    """The time of one weight, for each of several M."""
+    return modelled_time(features(plan, problem, m), COSTS, LOOP_COSTS[loop_kind(plan, problem.activation_bits)])

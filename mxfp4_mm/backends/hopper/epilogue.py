@@ -5,9 +5,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.config import RESULTS_PITCH, WARPGROUP_BARRIER
+from mxfp4_mm.backends.hopper.exact import needs_exact
 from mxfp4_mm.backends.hopper.ptx import store_transposed
-from mxfp4_mm.backends.hopper.results import gated, rows_to_redo, spoiled_rows, store_pairs, sums_again, warp_column
-from mxfp4_mm.backends.hopper.work import Place, Product, Work, result_row
+from mxfp4_mm.backends.hopper.results import gated, store_pairs, sums_again
+from mxfp4_mm.backends.hopper.work import Place, Product, Work, result_row, warp_column
 from mxfp4_mm.backends.nvidia.ptx import (
     Sums,
     Words,
@@ -17,7 +18,6 @@ from mxfp4_mm.backends.nvidia.ptx import (
     execute,
     from_lane_xor,
     load_shared,
-    reduce_warp,
     store_global,
 )
 from mxfp4_mm.backends.nvidia.values import narrow_pair
@@ -79,17 +79,16 @@ def store_results(
 
 
 @gluon.jit
-def store_again(words: Words, top: tl.tensor, redo: tl.tensor, work: Work, place: Place, config: tl.constexpr) -> None:
-    """Straight from registers, the rows from `top` on that `redo` names."""
+def store_again(words: Words, top: tl.tensor, work: Work, place: Place, config: tl.constexpr) -> None:
+    """Straight from registers, 8 rows from `top` on."""
     if config.gate is None:
         column, n = place.n0 + warp_column(place) + (place.lane >> 2), work.n
     else:
         column, n = (place.n0 >> 1) + gated_column(place), work.n >> 1
     for c in gl.static_range(2):
-        own = (place.lane & 3) * 2 + c
-        row = result_row(work, place.tile_row, top + own, config)
+        row = result_row(work, place.tile_row, top + (place.lane & 3) * 2 + c, config)
         for j in gl.static_range(len(words)):
-            wanted = (redo >> own & 1 != 0) & (column + 16 * j < n)
+            wanted = (row >= 0) & (column + 16 * j < n)
             store_global(work.out + (row * n + column + 16 * j), (words[j] >> 16 * c,), wanted, "b16")
 
 
@@ -117,9 +116,8 @@ def write_rows(
 def write_tile(
     shared: tl.tensor, product: Product, bias: Words, place: Place, work: Work, config: tl.constexpr
 ) -> None:
-    sums, factors = product
+    sums, factors, doubts = product
     addends = [addend.to(gl.float32) for addend in bias] if len(bias) else (0.0, 0.0)  # Adding 0 turns -0 into 0.
-    spoiled = spoiled_rows(sums, work, place)
     staged = shared + config.smem.staged + (place.warp >> 2) * (config.smem.staged_rows * RESULTS_PITCH)
     for top in gl.static_range(0, config.block_m, config.smem.staged_rows):
         if top == 0 or top < place.rows:
@@ -133,10 +131,8 @@ def write_tile(
                 place,
                 config,
             )
-    if reduce_warp(spoiled[0] | spoiled[1], "or.b32") != 0:
+    if doubts.certain | doubts.saw_nan:
         # The warp writes its own columns again, now that the sums have freed their registers.
-        for first in range(0, place.rows, 8):
-            redo = rows_to_redo(spoiled, first, place)
-            if redo != 0:
-                again = finish(sums_again(first, work, place, config), (1.0, 1.0), addends, place, config)
-                store_again(again, first, redo, work, place, config)
+        for first in range(0, gl.where(needs_exact(doubts, place, work, config), place.rows, 0), 8):
+            again = finish(sums_again(first, work, place, config), (1.0, 1.0), addends, place, config)
+            store_again(again, first, work, place, config)

@@ -1,5 +1,6 @@
 """The wgmma kernel's loop over K. The weights are the MMA's rows, decoded in registers, so a tile may be 8 rows of A.
 
+Read it from the end: a tile is spans, a span is stages, and a stage is batches of load, decode and multiply.
 Sum 4i + 2j + c of lane 4r + q belongs to the warp's weight row r + 16j, and to row 8i + 2q + c of A.
 """
 
@@ -9,32 +10,34 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from mxfp4_mm.backends.hopper.config import PROMOTION_K
+from mxfp4_mm.backends.hopper.exact import first_row_is_nan
 from mxfp4_mm.backends.hopper.fragments import (
     Codes,
     Decoder,
     decode_batch,
     load_codes,
-    load_scales,
-    own_weights,
-    row_bases,
+    make_decoder,
+    multiply_batch,
     stage_scales,
 )
-from mxfp4_mm.backends.hopper.pipeline import Reader, advance_reader, await_full, release
-from mxfp4_mm.backends.hopper.promotion import no_totals, promote
-from mxfp4_mm.backends.hopper.ptx import wgmma, wgmma_await, wgmma_await_all, wgmma_commit, wgmma_fence
-from mxfp4_mm.backends.hopper.scheduler import Steps
-from mxfp4_mm.backends.hopper.work import Place, Product, Work
-from mxfp4_mm.backends.nvidia.decode import decode_constants, row_factor, row_table
+from mxfp4_mm.backends.hopper.groupwise import multiply_groupwise
+from mxfp4_mm.backends.hopper.pipeline import Reader, advance_reader, await_full, release, stage_of_a
+from mxfp4_mm.backends.hopper.promotion import promote, survey_factors
+from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, wgmma_await, wgmma_await_all
+from mxfp4_mm.backends.hopper.scales import sample_scales, scan_scales
+from mxfp4_mm.backends.hopper.scheduler import Steps, part_steps
+from mxfp4_mm.backends.hopper.work import Doubts, Place, Product, Work
+from mxfp4_mm.backends.nvidia.activations import WIDE
+from mxfp4_mm.backends.nvidia.decode import row_factor
 from mxfp4_mm.backends.nvidia.ptx import Sums, Words
-
-WIDEST_MMA = gl.constexpr(192)  # ptxas holds one instruction to the registers that a thread is launched with.
 
 
 class Cursor(NamedTuple):
     """Where a consumer is in K. A warp issues in order, so it loads each batch before it multiplies the one before."""
 
     reader: Reader
-    at: tl.tensor  # the byte at which the stage of `loaded` starts
+    stage: tl.tensor  # of `loaded`
     scales: Words  # of that stage
     loaded: Codes
 
@@ -55,30 +58,10 @@ def batch_groups(rows: int, block_m: int, stage_k: int, bits: int) -> int:
 
 
 @gluon.jit
-def multiply_batch(
-    sums: Sums, fragments: Words, a: tl.tensor, keep: tl.tensor, GROUP: tl.constexpr, config: tl.constexpr
-) -> Sums:
-    """A wgmma takes 32 bytes of each row of A. Its descriptor counts in units of 16."""
-    FIRST: tl.constexpr = GROUP * config.smem.row_bytes // config.stage_k
-    HALF: tl.constexpr = config.block_m // 16 * 4
-    fragments = wgmma_fence(fragments)
-    for i in gl.static_range(FIRST, FIRST + len(fragments) // 4):
-        descriptor = ((a & 0x3FFFF) >> 4) + (i // 4 * 64 + i % 4 * 2)
-        four, kept = fragments[4 * (i - FIRST) : 4 * (i - FIRST) + 4], keep if i == 0 else 1
-        if len(sums) > HALF and config.block_m > WIDEST_MMA:
-            upper = wgmma(sums[:HALF], four, descriptor, kept, config)
-            sums = upper + wgmma(sums[HALF:], four, descriptor + HALF * config.smem.row_bytes // 8, kept, config)
-        else:
-            sums = wgmma(sums, four, descriptor, kept, config)
-    wgmma_commit()
-    return sums
-
-
-@gluon.jit
 def await_next_stage(shared: tl.tensor, reader: Reader, steps: Steps, config: tl.constexpr) -> tuple[Reader, tl.tensor]:
     """The reader for the next step, and the stage to load from. The last step loads from its own again, in vain."""
     following = advance_reader(reader, config.interleave, config)
-    more = steps.first + config.interleave < steps.stop
+    more = steps.first + 1 < steps.stop
     stage = gl.where(more, following.stage, reader.stage)
     await_full(shared, Reader(stage, gl.where(more, following.phase, reader.phase)), config)
     return following, stage
@@ -103,112 +86,153 @@ def multiply_stage(
     # Batches that may still run during a decode. ptxas never frees their registers, so only a full tile has any.
     PENDING: tl.constexpr = 1 if 2 * len(sums) == config.block_m else 0
     LOADED: tl.constexpr = len(cursor.loaded) // 2
-    reader, at, scales, loaded = cursor
+    reader, stage, scales, loaded = cursor
+    at = stage * config.smem.stage_bytes
     for group in gl.static_range(0, GROUPS, BATCH):
-        if group == PENDING * BATCH:
+        if group == (BATCH if config.bits != 16 else PENDING * BATCH):
             release(held.stage, held.step, steps.stop, config)
         # ptxas serializes the wgmmas if a branch, as this wait is, cuts off fewer batches than run at once.
         if group == max(GROUPS - (PENDING + 1) * BATCH, 0):
             reader, ahead = await_next_stage(shared, reader, steps, config)
         if group + BATCH == GROUPS:
-            at = ahead * config.smem.stage_bytes
-            scales = stage_scales(decoder, at, k, steps.first + config.interleave, config)
+            stage, at = ahead, ahead * config.smem.stage_bytes
+            scales = stage_scales(decoder, at, k, steps.first + 1, config)
         fragments = decode_batch(loaded[group % LOADED * 2 : (group % LOADED + BATCH) * 2], decoder, config)
         if (group + BATCH) % LOADED == 0:
             loaded = load_codes(decoder, at, scales, (group + BATCH) % GROUPS, LOADED, config)
         sums = multiply_batch(sums, fragments, a, keep, group, config)
         wgmma_await(PENDING)  # The registers of the fragments before are free again.
-    return sums, Cursor(reader, at, scales, loaded)
+    return sums, Cursor(reader, stage, scales, loaded)
 
 
 @gluon.jit
-def open_tile(
-    shared: tl.tensor,
-    reader: Reader,
-    steps: Steps,
-    warp: tl.tensor,
-    lane: tl.tensor,
-    k: tl.tensor,
-    ROWS: tl.constexpr,
-    config: tl.constexpr,
-) -> tuple[Decoder, Cursor, Words]:
-    """Waits for the first stage, takes the rows' bases from it, and loads the first batch."""
-    codes, row_scales = own_weights(shared, warp, lane, config)
-    constants = decode_constants(shared + config.smem.table, lane)
-    if not config.splits or steps.first < steps.stop:
-        await_full(shared, reader, config)
+def open_cursor(
+    reader: Reader, decoder: Decoder, steps: Steps, k: tl.tensor, ROWS: tl.constexpr, config: tl.constexpr
+) -> Cursor:
+    """Loads the first batch of a full stage."""
     at = reader.stage * config.smem.stage_bytes
-    scales = (load_scales(row_scales + at, lane & 3, k, steps.first * config.stage_k & -256, 0, 256, config),)
-    bases = row_bases(scales[0], config)
-    tables = [row_table(shared + config.smem.table, base, config.decode) for base in bases]
-    decoder = Decoder(codes, row_scales, tables, bases[0] - 1 | bases[1] - 1 << 8, constants, lane)
-    if config.ragged_k or config.stage_k < 256 or config.source == "gathered":
-        scales = stage_scales(decoder, at, k, steps.first, config)
+    scales = stage_scales(decoder, at, k, steps.first, config)
     BATCH: tl.constexpr = batch_groups(ROWS, config.block_m, config.stage_k, config.bits)
-    loaded = load_codes(
-        decoder, at, scales, 0, BATCH if config.source == "gathered" else min(config.stage_k // 32, 4), config
-    )
-    return decoder, Cursor(reader, at, scales, loaded), bases
+    LOADED: tl.constexpr = BATCH if config.source == "gathered" else min(config.stage_k // 32, 4)
+    return Cursor(reader, reader.stage, scales, load_codes(decoder, at, scales, 0, LOADED, config))
+
+
+@gluon.jit
+def multiply_span(
+    shared: tl.tensor,
+    sums: Sums,
+    cursor: Cursor,
+    held: Held,
+    decoder: Decoder,
+    steps: Steps,
+    end: tl.tensor,
+    work: Work,
+    config: tl.constexpr,
+) -> tuple[Sums, Cursor, Held]:
+    """Starts the sums of the steps before `end` anew. The last wgmmas are still running, and their stage is held."""
+    gl.assume(end > steps.first)
+    for step in range(steps.first, end):
+        stage = cursor.reader.stage
+        a, rest = stage_of_a(shared, stage, step, work, config), Steps(step, steps.stop)
+        sums, cursor = multiply_stage(shared, sums, step - steps.first, a, cursor, held, decoder, rest, work.k, config)
+        held = Held(stage, step)
+    return sums, cursor, held
 
 
 @gluon.jit
 def multiply_rows(
     shared: tl.tensor,
     reader: Reader,
+    decoder: Decoder,
     steps: Steps,
-    warp: tl.tensor,
-    lane: tl.tensor,
+    place: Place,
     work: Work,
     ROWS: tl.constexpr,
     config: tl.constexpr,
-) -> tuple[Product, Reader]:
-    """The product of a tile's first ROWS rows, a span of K at a time."""
-    first, stop = steps
-    if config.interleave > 1:
-        reader, warp = Reader(warp >> 2, reader.phase), warp & 3
-        first += reader.stage
-    decoder, cursor, bases = open_tile(shared, reader, Steps(first, stop), warp, lane, work.k, ROWS, config)
-    sums, totals = (gl.to_tensor(0.0),) * (ROWS // 2), no_totals(ROWS, config)
-    # The steps from one promotion to the next.
-    RUN: tl.constexpr = config.interleave if config.interleave > 1 or not config.span else config.span // config.stage_k
-    STREAM_K: tl.constexpr = config.scheduling == "stream_k"  # Its shares may begin within a span.
-    if not config.splits:
-        gl.assume(stop > first)
-    for run in range(first & -RUN if STREAM_K else first, stop if config.span else gl.minimum(stop, first + 1), RUN):
-        start = gl.maximum(run, first) if STREAM_K else run
-        end = gl.minimum(run + RUN, stop) if config.span else stop
-        held, a = Held(gl.to_tensor(-1), start), shared
-        gl.assume(end > start)
-        for step in range(start, end, config.interleave):
-            stage = cursor.reader.stage
-            a = (
-                shared
-                + config.smem.a
-                + (step - steps.first if config.source == "resident" else stage) * config.smem.a_pitch
-            )
-            sums, cursor = multiply_stage(
-                shared, sums, step - start, a, cursor, held, decoder, Steps(step, stop), work.k, config
-            )
-            held = Held(stage, step)
-        if config.span:
-            totals, sums = promote(totals, sums, a - config.smem.factor_bytes, lane, config)
-        else:
-            sums = wgmma_await_all(sums)
-        release(held.stage, held.step, stop, config)
-    if config.span and len(totals) == len(sums):
-        sums = totals
-    spare = (gl.to_tensor(0.0),) * ((config.block_m - ROWS) // 2)
-    return Product(sums + spare, [row_factor(base, config.decode) for base in bases]), cursor.reader
+) -> tuple[Sums, Reader, tl.tensor]:
+    """The sums of a tile's first ROWS rows, and the step from which the groupwise loop must go on."""
+    step, stop = steps
+    cursor = open_cursor(reader, decoder, steps, work.k, ROWS, config)
+    sums = (gl.to_tensor(0.0),) * (ROWS // 2)
+    totals, held = sums, Held(gl.to_tensor(-1), step)
+    if config.bits == 16:
+        sums, cursor, held = multiply_span(shared, sums, cursor, held, decoder, steps, stop, work, config)
+        totals = wgmma_await_all(sums)
+    else:
+        survey = survey_factors(stage_of_a(shared, cursor.stage, step, work, config), place, ROWS, config)
+        while (step < stop) & (survey & WIDE == 0):
+            end = gl.minimum((step | PROMOTION_K // config.stage_k - 1) + 1, stop)  # 4 bits may begin within a span.
+            rest = Steps(step, stop)
+            sums, cursor, held = multiply_span(shared, sums, cursor, held, decoder, rest, end, work, config)
+            ahead = stage_of_a(shared, cursor.stage, gl.minimum(end, stop - 1), work, config)
+            upcoming = survey_factors(ahead, place, ROWS, config)
+            sums, a = wgmma_await_all(sums), stage_of_a(shared, held.stage, held.step, work, config)
+            totals = promote(totals, sums, a, survey, place.lane, config)
+            step, survey = end, upcoming
+        # The loads of the factors must have ended before a bulk copy replaces them. Within the loop they have, since a
+        # stage is released after the next wgmma, which overwrites the sums that they were multiplied with.
+        if config.source == "prepared":
+            fence_async_proxy()
+    release(held.stage, held.step, stop, config)
+    return totals + (gl.to_tensor(0.0),) * ((config.block_m - ROWS) // 2), cursor.reader, step
+
+
+@gluon.jit
+def multiply_valid_rows(
+    shared: tl.tensor,
+    reader: Reader,
+    decoder: Decoder,
+    steps: Steps,
+    place: Place,
+    work: Work,
+    ROWS: tl.constexpr,
+    config: tl.constexpr,
+) -> tuple[Sums, Reader, tl.tensor]:
+    """An expert's last tile is part empty. wgmma's size is compiled in, so there is a loop for each of several."""
+    FEWER: tl.constexpr = (ROWS - 1) // 32 * 32 if ROWS > 32 else 16
+    if config.routing == "sorted" and ROWS > 16 and not config.splits and place.rows <= FEWER:
+        result = multiply_valid_rows(shared, reader, decoder, steps, place, work, FEWER, config)
+    else:
+        result = multiply_rows(shared, reader, decoder, steps, place, work, ROWS, config)
+    return result
+
+
+@gluon.jit
+def multiply_steps(
+    shared: tl.tensor, reader: Reader, bases: Words, steps: Steps, place: Place, work: Work, config: tl.constexpr
+) -> tuple[Product, Reader, tl.tensor]:
+    """The usual loop, over at least one step, or up to the first wide span of A."""
+    gl.assume(steps.stop > steps.first)
+    if config.scans:
+        decoder = make_decoder(shared, bases, place, config)
+    await_full(shared, reader, config)
+    if not config.scans:
+        bases = sample_scales(shared, reader, steps, place, work, config)
+        decoder = make_decoder(shared, bases, place, config)
+    sums, reader, step = multiply_valid_rows(shared, reader, decoder, steps, place, work, config.block_m, config)
+    stop = steps.stop if config.bits == 16 else step
+    doubts = Doubts(gl.to_tensor(False), first_row_is_nan(sums, place, work), bases, steps.first, stop)
+    return Product(sums, [row_factor(base, config.decode) for base in bases], doubts), reader, step
 
 
 @gluon.jit
 def multiply_tile(
-    shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, ROWS: tl.constexpr, config: tl.constexpr
+    shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, config: tl.constexpr
 ) -> tuple[Product, Reader]:
-    """An expert's last tile is part empty. wgmma's size is compiled in, so there is a loop for each of several."""
-    FEWER: tl.constexpr = (ROWS - 1) // 32 * 32 if ROWS > 32 else 16
-    if config.routing == "sorted" and ROWS > 16 and not config.splits and place.rows <= FEWER:
-        result = multiply_tile(shared, reader, steps, place, work, FEWER, config)
-    else:
-        result = multiply_rows(shared, reader, steps, place.warp, place.lane, work, ROWS, config)
-    return result
+    """Scan the scales, run the usual loop as far as it can go, and leave any rest to the groupwise loop."""
+    if config.interleave > 1:
+        reader = Reader(place.part, reader.phase)
+    step, stop = part_steps(steps, place.part, config)
+    if not config.splits:
+        gl.assume(stop > step)
+    bases, groupwise = (gl.to_tensor(0),) * 2, gl.to_tensor(False)
+    if config.scans:
+        bases, groupwise, reader = scan_scales(shared, reader, steps, place, work, config)
+    doubts = Doubts(gl.to_tensor(False), gl.to_tensor(False), bases, step, step)
+    product = Product((gl.to_tensor(0.0),) * (config.block_m // 2), (gl.to_tensor(1.0),) * 2, doubts)
+    if (step < stop) & ~groupwise:
+        product, reader, step = multiply_steps(shared, reader, bases, Steps(step, stop), place, work, config)
+    if config.bits != 16 and step < stop:
+        decoder = make_decoder(shared, bases, place, config)
+        product, reader = multiply_groupwise(shared, product, reader, decoder, Steps(step, stop), place, work, config)
+    return product, reader

@@ -9,8 +9,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.config import RESIDENT_MBARRIER, STAGE_BARRIER
+from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, RESIDENT_MBARRIER, STAGE_BARRIER, WARPGROUP_BARRIER
 from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_init, mbarrier_wait
+from mxfp4_mm.backends.hopper.scheduler import block_steps
+from mxfp4_mm.backends.hopper.work import Place, Work
 from mxfp4_mm.backends.nvidia.ptx import await_copies, barrier_arrive, barrier_sync
 
 
@@ -31,6 +33,20 @@ class Reader(NamedTuple):
 @gluon.jit
 def mbarrier(shared: tl.tensor, index: tl.tensor, config: tl.constexpr) -> tl.tensor:
     return shared + config.smem.mbarriers + 8 * index
+
+
+@gluon.jit
+def stage_of_a(shared: tl.tensor, stage: tl.tensor, step: tl.tensor, work: Work, config: tl.constexpr) -> tl.tensor:
+    """Where the rows of A for a step start."""
+    if config.source == "resident":
+        stage = step - block_steps(work, config).first
+    return shared + config.smem.a + stage * config.smem.a_pitch
+
+
+@gluon.jit
+def sharers_barrier(place: Place, config: tl.constexpr) -> tl.tensor:
+    """For the 2 x block_n consumers that read the same stages."""
+    return WARPGROUP_BARRIER + place.part if config.interleave > 1 else BLOCK_BARRIER
 
 
 @gluon.jit
@@ -75,7 +91,7 @@ def release(stage: tl.tensor, step: tl.tensor, stop: tl.tensor, config: tl.const
     """Hand back the stage of `step`, or none if it is negative. With K split, only those that are filled again."""
     awaited = stage >= 0
     if config.splits:
-        awaited &= step + config.smem.stages < stop
+        awaited &= step + config.smem.stages // config.interleave < stop
     barrier_arrive(gl.where(awaited, STAGE_BARRIER + stage, -1), 2 * config.block_n + 128)
 
 

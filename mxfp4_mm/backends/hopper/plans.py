@@ -21,11 +21,11 @@ from mxfp4_mm.runtime.schedule import Plan, ceil_div
 # fmt: off
 PINS: dict[Shape, Entry] = {
     (4, 2880, 512):    {"kernel": "hopper_lanes", "block_m": 8, "block_n": 32, "warps": 8, "share": 2},
-    (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 3, "split_k": 2},
+    (16, 2112, 7168):  {"kernel": "hopper_wgmma", "block_m": 16, "block_n": 64, "interleave": 2, "split_k": 2},
     (32, 4096, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
     (32, 2880, 512):   {"kernel": "hopper_lanes", "block_m": 16, "block_n": 64, "warps": 16, "share": 4},
     (64, 7168, 2048):  {"kernel": "hopper_wgmma", "block_m": 64, "block_n": 64, "stages": 6},
-    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 3},
+    (256, 3072, 1536): {"kernel": "hopper_wgmma", "block_m": 128, "block_n": 64, "stages": 4},
 }
 # fmt: on
 
@@ -36,10 +36,10 @@ FEW_ROWS_PLANS = [
     for parts in (1, 2, 4, 8)
 ]
 DENSE_PLANS = [
-    *(HopperWgmmaPlan(block_m=rows) for rows in (8, 16, 32, 48, *range(64, 257, 8))),
+    *(HopperWgmmaPlan(block_m=rows) for rows in (8, 16, 32, 48, *range(64, 193, 8))),
     *(HopperWgmmaPlan(block_m=rows, split_k=2) for rows in (8, 16, 32, 48, 64, 72, 96, 128, 136, 160, 176, 192)),
     *(HopperWgmmaPlan(block_m=rows, split_k=parts) for rows in (16, 32, 48, 72, 128) for parts in (4, 8)),
-    *(HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (8, 16, 32, 48, *range(64, 209, 8))),
+    *(HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (8, 16, 32, 48, *range(64, 193, 8))),
     *(
         HopperWgmmaPlan(block_m=rows, block_n=192, split_k=parts)
         for rows in (16, 32, 48, 72, 96)
@@ -51,12 +51,12 @@ DENSE_PLANS = [
         for rows in (8, 16, 24, 32, 40, 48, 64, 72, 96)
         for parts in (1, 2, 4)
     ),
-    *(HopperWgmmaPlan(block_m=rows, stream_k=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 257, 8))),
+    *(HopperWgmmaPlan(block_m=rows, stream_k=True) for rows in (32, 40, 48, 64, 72, 96, *range(128, 193, 8))),
     *FEW_ROWS_PLANS,
 ]
-# The tallest tiles do better to read A as it lies.
+# The tallest tiles do better to gather A.
 PLANS_FOR_16_BITS = [
-    *(plan for plan in DENSE_PLANS if plan.block_m <= 192),
+    *DENSE_PLANS,
     *(HopperWgmmaPlan(block_m=rows, fused=True) for rows in (32, 64, 96, 128, 160, 192, 224, 240, 256)),
     *(HopperWgmmaPlan(block_m=rows, block_n=192, fused=True) for rows in range(96, 209, 8)),
     *(HopperWgmmaPlan(block_m=rows, block_n=64, fused=True) for rows in (32, 64, 128)),
@@ -72,10 +72,11 @@ FEW_PAIRS_PLANS = [
     (12, HopperWgmmaPlan(block_m=8, fused=True, stages=6)),
     (40, HopperWgmmaPlan(block_m=8, stream_k=True, stages=6)),
 ]
-WIDE_128, WIDE_144, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (128, 144, 160, 192))
+WIDE_96, WIDE_128, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (96, 128, 160, 192))
+FP8_EXPERTS_PLANS = [(80, WIDE_96), (math.inf, HopperWgmmaPlan(block_m=160))]
 TALL_EXPERTS_PLANS = {
-    4: [(math.inf, HopperWgmmaPlan(block_m=128))],
-    8: [(96, WIDE_128), (136, WIDE_144), (200, HopperWgmmaPlan(block_m=208)), (math.inf, WIDE_160)],
+    4: FP8_EXPERTS_PLANS,
+    8: FP8_EXPERTS_PLANS,
     16: [(96, WIDE_128), (224, WIDE_192), (math.inf, WIDE_160)],
 }
 FEW_EXPERTS_PLANS = [*FEW_ROWS_PLANS, *(HopperWgmmaPlan(block_m=rows, block_n=64) for rows in (32, 128))]
@@ -88,7 +89,7 @@ ROW_LIMITS = np.array(
 # How much each matters. Batches and chunks of prompts are often round numbers, and seldom above 8192.
 ROUND_ROWS = 0.5 * (np.log2(ROW_LIMITS) % 1 == 0) + 0.2 * ((ROW_LIMITS % 128 == 0) & (ROW_LIMITS < 1024))
 ROW_WEIGHTS = (np.gradient(np.log(ROW_LIMITS)) + ROUND_ROWS) * (ROW_LIMITS <= 8192)
-MOST_VARIANTS = 24  # that one weight has to compile
+MOST_VARIANTS = 16  # that one weight has to compile
 
 
 def fits(plan: HopperWgmmaPlan, problem: Problem) -> bool:
@@ -116,7 +117,7 @@ def plans_by_rows(problem: Problem) -> tuple[list[int], list[HopperWgmmaPlan]]:
     def best_addition() -> int:
         return int(np.argmin(np.minimum(losses, loss()) ** 2 @ ROW_WEIGHTS))
 
-    others = (2 if problem.activation_bits == 8 else 1) + (3 if lanes_plan(problem) else 0)  # of the other kernels
+    others = 1 + (3 if lanes_plan(problem) else 0)  # of the other kernels
     while len(chosen) + others < MOST_VARIANTS and loss()[ROW_WEIGHTS > 0].max() > 0.015:
         chosen.append(best_addition())
     for _ in range(2 * len(chosen)):

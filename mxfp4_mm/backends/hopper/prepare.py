@@ -22,7 +22,7 @@ from mxfp4_mm.backends.hopper.ptx import (
 )
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Weights, Work, parts_of, source_row
-from mxfp4_mm.backends.nvidia.activations import QUANTIZE_WARPS, Source, load_pairs, round_to_fp8
+from mxfp4_mm.backends.nvidia.activations import Source, load_pairs, round_to_fp8
 from mxfp4_mm.backends.nvidia.ptx import (
     Pairs,
     Words,
@@ -38,7 +38,8 @@ from mxfp4_mm.backends.nvidia.ptx import (
 )
 from mxfp4_mm.backends.nvidia.values import paired_as_spread
 
-# Mostly unused. An SM that is set up for little shared memory takes no block of the GEMM until it is idle.
+QUANTIZE_WARPS = gl.constexpr(16)  # The GEMM may start only after every block has, so they are few.
+# Unused. An SM that is set up for little shared memory takes no block of the GEMM until it is idle.
 QUANTIZE_SHARED_BYTES = gl.constexpr(20 * 1024)
 
 
@@ -79,9 +80,9 @@ def transpose_in_quad(words: Words) -> Words:
 
 
 @gluon.jit
-def prepare_pairs(pairs: Pairs, shared: tl.tensor, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> Prepared:
+def prepare_pairs(pairs: Pairs, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> Prepared:
     if BITS != 16:
-        words, factor = round_to_fp8(pairs, shared, BITS, IS_HALF)
+        words, factor = round_to_fp8(pairs, BITS, IS_HALF)
         chunks: tl.tuple = (transpose_in_quad(words),)
     else:
         words, factor = pairs if IS_HALF else paired_as_spread(pairs), gl.to_tensor(0)
@@ -90,9 +91,7 @@ def prepare_pairs(pairs: Pairs, shared: tl.tensor, BITS: tl.constexpr, IS_HALF: 
 
 
 @gluon.jit
-def store_prepared(
-    prepared: Prepared, first: tl.tensor, row: tl.tensor, start: tl.tensor, layout: StageLayout, promotes: tl.tensor
-) -> None:
+def store_prepared(prepared: Prepared, first: tl.tensor, row: tl.tensor, start: tl.tensor, layout: StageLayout) -> None:
     """Write the elements from `start` on. The rows of stage 0 are at `first`, in global or in shared memory."""
     chunks, factor = prepared
     row_shift, factor_bytes, stage_pitch = layout
@@ -102,7 +101,7 @@ def store_prepared(
     line = ((row & -8) << row_shift) + (byte & -128) * 8 + (row & 7) * 128
     for c in gl.static_range(len(chunks)):
         store_words(first + (line + (((byte >> 4) + c ^ row) & 7) * 16), chunks[c])
-    if len(chunks) == 1 and (byte == 0) & promotes:
+    if len(chunks) == 1 and byte == 0:
         store_words(first + (4 * row - factor_bytes), (factor,))
 
 
@@ -117,33 +116,33 @@ def sync_consumers(shared: tl.tensor, phase: tl.tensor, config: tl.constexpr) ->
 def prepare_resident(
     shared: tl.tensor, tile_row: tl.tensor, rows: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
 ) -> None:
-    """The consumers fill the block's A. Each warp has the loads of several spans in flight."""
+    """The consumers fill the block's A. Each warp has the loads of several spans in flight.
+
+    With 4 bits, the block's part of K may begin in the middle of a span.
+    """
     WARPS: tl.constexpr = config.consumers // 32
     WIDTH: tl.constexpr = config.resident_steps * config.stage_k
     SPANS: tl.constexpr = (WIDTH + PROMOTION_K - 1) // PROMOTION_K
     AT_ONCE: tl.constexpr = min((config.block_m * SPANS + WARPS - 1) // WARPS, 4)
     sync_consumers(shared, 0, config)
     origin, lane = block_steps(work, config).first * config.stage_k, special_register("%laneid")
+    before = origin & PROMOTION_K - 1 if config.bits == 4 and WIDTH % PROMOTION_K else 0
+    end = gl.minimum(origin + WIDTH, work.k) if config.bits == 16 else work.k
     for first in range(warp, rows * SPANS, AT_ONCE * WARPS):
         loaded: tl.tuple = ()
         for i in gl.static_range(AT_ONCE):
             row, span = divide(first + i * WARPS, SPANS)
-            a_row, start = (
-                source_row(work, tile_row, row, config),
-                span * PROMOTION_K + lane_start(lane, config.stage_k),
-            )
-            inside = (a_row >= 0) & (start < WIDTH) & (origin + start < work.k)
-            loaded += (
-                (load_pairs(work.source, a_row, origin + start, inside, 8), row, span * PROMOTION_K + 16 * lane),
-            )
+            a_row, start = source_row(work, tile_row, row, config), span * PROMOTION_K - before
+            own = origin + start + lane_start(lane, config.stage_k)
+            loaded += ((load_pairs(work.source, a_row, own, (a_row >= 0) & (own < end), 8), row, start + 16 * lane),)
         keep_loads_above()
         for i in gl.static_range(AT_ONCE):
             if first + i * WARPS < rows * SPANS:
                 pairs, row, start = loaded[i]
-                prepared = prepare_pairs(pairs, None, config.bits, config.is_half)
-                if start < WIDTH:
+                prepared = prepare_pairs(pairs, config.bits, config.is_half)
+                if (start >= 0) & (start < WIDTH):
                     layout = StageLayout(config.smem.row_shift, config.smem.factor_bytes, config.smem.a_pitch)
-                    store_prepared(prepared, shared + config.smem.a, row, start, layout, True)
+                    store_prepared(prepared, shared + config.smem.a, row, start, layout)
     fence_async_proxy()
     sync_consumers(shared, 1, config)
 
@@ -157,10 +156,9 @@ def prefetch_weights(
     rest, split = divide(line >> 5, splits)
     step, rows = divide(rest, parts_of(n, 32))
     row, start = rows * 32 + (line & 16), split * part + step * 256 & -256
-    if (row < n) & (start + (line & 15) * 16 < k):
-        prefetch_line(codes + code_offset(row, start >> 1, k) + (line & 15) * 128)
-        if line & 30 == 0:
-            prefetch_line(scales + scale_offset(row, start >> 5, k) + (line & 1) * 128)
+    inside = (row < n) & (start + (line & 15) * 16 < k)
+    prefetch_line(codes + code_offset(row, start >> 1, k) + (line & 15) * 128, inside)
+    prefetch_line(scales + scale_offset(row, start >> 5, k) + (line & 1) * 128, inside & (line & 30 == 0))
 
 
 @gluon.jit
@@ -171,7 +169,7 @@ def sorted_places(pair_places: tl.tensor, row: tl.tensor, m: tl.tensor, top_k: t
     return gl.load(pair_places + (row * top_k + lane), (row < m) & (lane < top_k), -1)
 
 
-SIZES = ["m", "n", "k", "top_k", "block_m", "row_shift", "splits", "part", "run", "row_stride", "column_stride"]
+SIZES = ["m", "n", "k", "top_k", "block_m", "row_shift", "splits", "part", "row_stride", "column_stride"]
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -189,21 +187,20 @@ def hopper_quantize(
     row_shift: tl.tensor,
     splits: tl.tensor,
     part: tl.tensor,
-    run: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     BITS: tl.constexpr,
-    SHARERS: tl.constexpr,
     FOLLOWS_SORT: tl.constexpr,
 ) -> None:
-    """Writes every stage of A for every tile of rows. SHARERS warps, 1 or 4, have one factor.
+    """Writes every stage of A for every tile of rows.
 
     For experts, a row goes to each of its `top_k` places. DRAM idles until the GEMM starts, so further blocks prefetch.
     """
     if not FOLLOWS_SORT:
         let_next_kernel_start()
-    shared, lane = reserve_shared(QUANTIZE_SHARED_BYTES), special_register("%laneid")
-    warp, spans = gl.program_id(0) * QUANTIZE_WARPS + warp_index(), parts_of(k, SHARERS * PROMOTION_K) * SHARERS
+    reserve_shared(QUANTIZE_SHARED_BYTES)
+    lane = special_register("%laneid")
+    warp, spans = gl.program_id(0) * QUANTIZE_WARPS + warp_index(), parts_of(k, PROMOTION_K)
     first_spare = m * spans + QUANTIZE_WARPS - 1 & -QUANTIZE_WARPS
     if warp >= first_spare:
         prefetch_weights(Weights(b, scales), (warp - first_spare) * 32 + lane, n, k, splits, part)
@@ -214,13 +211,11 @@ def hopper_quantize(
         if pair_places is not None and not FOLLOWS_SORT:
             places = sorted_places(pair_places, row, m, top_k)
         pairs = load_pairs(Source(a, row_stride, column_stride), row, start, (row < m) & (start < k), 8)
-        prepared = prepare_pairs(pairs, shared if SHARERS > 1 else None, BITS, a.dtype.element_ty == gl.float16)
+        prepared = prepare_pairs(pairs, BITS, a.dtype.element_ty == gl.float16)
         if FOLLOWS_SORT:
             places = sorted_places(pair_places, row, m, top_k)
         start = span * PROMOTION_K + 16 * lane
         steps, pitch = (k - 1 >> stage_shift) + 1, factor_bytes + (block_m << row_shift)
-        # Each factor is a write to L2 of its own, so only the last stage of each run, and of K, gets the factor.
-        promotes = ((start >> stage_shift) + 1 & run - 1 == 0) | (start >> stage_shift == steps - 1)
         for slot in range(1 if pair_places is None else top_k):
             place = gl.where(row < m, row, -1) if pair_places is None else from_lane(places, slot)
             if FOLLOWS_SORT:  # No sooner, as the GEMM takes the sort as done, and floods DRAM.
@@ -228,7 +223,7 @@ def hopper_quantize(
             if (place >= 0) & (start >> stage_shift < steps):
                 tile, tile_row = divide(place, block_m)
                 first = scratch + (COUNTERS_BYTES + tile * steps * pitch + factor_bytes)
-                store_prepared(prepared, first, tile_row, start, StageLayout(row_shift, factor_bytes, pitch), promotes)
+                store_prepared(prepared, first, tile_row, start, StageLayout(row_shift, factor_bytes, pitch))
         if warp == 0:
             for i in gl.static_range(0, COUNTERS_BYTES, 512):
                 store_words(scratch + (i + 16 * lane), (gl.to_tensor(0),) * 4)

@@ -14,8 +14,8 @@ from mxfp4_mm.backends.hopper.config import COUNTERS_BYTES
 from mxfp4_mm.backends.hopper.fragments import swizzled_row
 from mxfp4_mm.backends.hopper.pipeline import Writer, advance_writer, await_free, drain, mbarrier
 from mxfp4_mm.backends.hopper.ptx import await_kernel_before, bulk_copy, mbarrier_arrive_after_copies, mbarrier_expect
+from mxfp4_mm.backends.hopper.scales import send_scales
 from mxfp4_mm.backends.hopper.scheduler import (
-    Scheduler,
     Steps,
     Tile,
     advance,
@@ -23,8 +23,10 @@ from mxfp4_mm.backends.hopper.scheduler import (
     current_tile,
     has_tile,
     index_and_steps,
+    last_position,
     locate_tile,
     next_turn,
+    ordered_step,
     own_share,
     publish_claim,
     start_scheduler,
@@ -150,25 +152,48 @@ def evicts_first(work: Work, tiles: tl.tensor, config: tl.constexpr) -> tl.tenso
 
 @gluon.jit
 def request_early(
-    shared: tl.tensor,
-    scheduler: Scheduler,
-    tile: Tile,
-    steps: Steps,
-    policy: tl.tensor,
-    work: Work,
-    config: tl.constexpr,
+    shared: tl.tensor, writer: Writer, copies: Copies, steps: Steps, work: Work, config: tl.constexpr
 ) -> tl.tensor:
-    """Requests the first stages' weights while the launch before still writes A, and gives their number."""
+    """Requests the first weights while the launch before still writes A. Gives the writer's count after them."""
     # An SM that is done with the experts' first GEMM keeps DRAM busy until the others are.
     USUAL: tl.constexpr = min(max(512 // config.stage_k, config.interleave), config.smem.stages)
     MOST: tl.constexpr = config.smem.stages if config.follows_gemm else USUAL
-    early = gl.where(has_tile(scheduler), gl.minimum(MOST, steps.stop - steps.first), 0)
-    weights = expert_weights(work, tile.expert)
-    for i in range(early):
-        copy_weights(shared, i, weights, tile.n0, steps.first + i, policy, work, config)
-        if config.source == "prepared":
-            mbarrier_arrive_after_copies(mbarrier(shared, i, config))
-    return early
+    for position in range(steps.first, gl.minimum(steps.first + MOST, last_position(steps, config))):
+        step = ordered_step(steps, position, config)
+        if config.interleave == 1 or step < steps.stop:
+            if config.scans:
+                await_free(writer, config)
+            copy_weights(shared, writer.stage, copies.weights, copies.tile.n0, step, copies.policy, work, config)
+            if config.source == "prepared":
+                mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
+        writer = advance_writer(writer, config)
+    return writer.filled
+
+
+@gluon.jit
+def fill_stage(
+    shared: tl.tensor,
+    writer: Writer,
+    copies: Copies,
+    step: tl.tensor,
+    early: tl.tensor,
+    warp: tl.tensor,
+    work: Work,
+    config: tl.constexpr,
+) -> None:
+    """The block's first `early` stages have their weights already."""
+    if writer.filled >= early:
+        await_free(writer, config)
+    if config.source == "prepared" and warp & 3 == 3:
+        index = copies.tile.row * parts_of(work.k, config.stage_k) + step
+        copy_prepared(shared, writer.stage, index, copies.rows, work, config)
+    if writer.filled >= early:
+        copy_weights(shared, writer.stage, copies.weights, copies.tile.n0, step, copies.policy, work, config)
+    if config.source == "gathered":
+        to = shared + writer.stage * config.smem.stage_bytes + config.smem.a
+        gather_rows(to, copies.row_offsets, step * config.stage_k, work, config)
+    if config.source == "gathered" or writer.filled >= early:
+        mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
 
 
 @gluon.jit
@@ -182,34 +207,22 @@ def fill_stages(
     work: Work,
     config: tl.constexpr,
 ) -> Writer:
-    """The block's first `early` stages have their weights already."""
-    for step in range(steps.first, steps.stop):
-        await_free(writer, config)
-        if config.source == "prepared" and warp & 3 == 3:
-            index = copies.tile.row * parts_of(work.k, config.stage_k) + step
-            copy_prepared(shared, writer.stage, index, copies.rows, work, config)
-        if writer.filled >= early:
-            copy_weights(shared, writer.stage, copies.weights, copies.tile.n0, step, copies.policy, work, config)
-        if config.source == "gathered":
-            to = shared + writer.stage * config.smem.stage_bytes + config.smem.a
-            gather_rows(to, copies.row_offsets, step * config.stage_k, work, config)
-        if config.source == "gathered" or writer.filled >= early:
-            mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
+    for position in range(steps.first, last_position(steps, config)):
+        step = ordered_step(steps, position, config)
+        if config.interleave == 1 or step < steps.stop:
+            fill_stage(shared, writer, copies, step, early, warp, work, config)
         writer = advance_writer(writer, config)
     return writer
 
 
 @gluon.jit
 def produce(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr) -> None:
-    start = start_scheduler(work, config)
-    index, steps = index_and_steps(start.turn, start.tiles, work, config)
-    policy = gl.where(evicts_first(work, start.tiles, config), l2_policy("evict_first"), l2_policy("evict_normal"))
-    early = gl.to_tensor(0)
+    scheduler = start_scheduler(work, config)
+    index, steps = index_and_steps(scheduler.turn, scheduler.tiles, work, config)
+    policy = gl.where(evicts_first(work, scheduler.tiles, config), l2_policy("evict_first"), l2_policy("evict_normal"))
+    writer, early = Writer(gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(0)
     upcoming, pairs = look_ahead(index, work, config)
-    if config.source == "prepared" or (config.source == "gathered" and config.routing == "sorted"):
-        early = request_early(shared, start, upcoming, steps, policy, work, config)
-        await_kernel_before()
-    writer, scheduler = Writer(gl.to_tensor(0), gl.to_tensor(0)), start
+    WAITS: tl.constexpr = config.source == "prepared" or (config.source == "gathered" and config.routing == "sorted")
     while has_tile(scheduler):
         if config.routing == "sorted":
             steps = index_and_steps(scheduler.turn, scheduler.tiles, work, config)[1]
@@ -220,6 +233,11 @@ def produce(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
             rows = gl.minimum(work.m - tile.row * config.block_m + 7 & -8, config.block_m)
         offsets = row_offsets(work, tile.row, config) if config.source == "gathered" else ()
         copies = Copies(tile, expert_weights(work, tile.expert), policy, rows, offsets)
+        if config.scans:
+            writer = send_scales(shared, writer, copies.weights.scales, tile.n0, steps, work, config)
+        if WAITS and early == 0:
+            early = request_early(shared, writer, copies, steps, work, config)
+            await_kernel_before()
         if config.scheduling == "dynamic":
             # Tall tiles differ in height, so they claim late. Short ones need half a tile to hide the latency.
             LATE: tl.constexpr = config.block_m > 64
@@ -232,13 +250,14 @@ def produce(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
             publish_claim(scheduler, claim, shared, config)
             steps = Steps(until, steps.stop)
         turn = next_turn(scheduler, shared, False, config)
-        if (
-            config.routing == "sorted"
-        ):  # A load waits behind all the copies. It leaves the lines in L1 for the consumers.
+        if config.routing == "sorted":
+            # A tile ahead, as a load waits behind all the copies. It leaves the lines in L1 for the consumers.
             index = gl.minimum(index_and_steps(turn, scheduler.tiles, work, config)[0], scheduler.tiles - 1)
             upcoming, pairs = look_ahead(index, work, config)
         writer = fill_stages(shared, writer, copies, steps, early, warp, work, config)
         scheduler = advance(scheduler, turn)
+    if WAITS:  # Also with no tile, since the launch after this one waits only for this one.
+        await_kernel_before()
     if config.scheduling == "stream_k":
-        writer = fetch_partials(shared, writer, own_share(scheduler.tiles, work), warp, work, config)
+        writer = fetch_partials(shared, writer, own_share(scheduler.tiles, work, config), warp, work, config)
     drain(writer, config)

@@ -1,28 +1,39 @@
-"""Moves the FP8 tensor cores' sums, which keep about 14 bits, into running totals."""
+"""Moves the FP8 tensor cores' sums, which keep about 14 bits, into float32 totals."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, wgmma_await_all
-from mxfp4_mm.backends.nvidia.ptx import Sums, as_float, in_any_lane, load_shared
-from mxfp4_mm.backends.nvidia.values import narrow_pair, widen_pair
+from mxfp4_mm.backends.hopper.work import Place
+from mxfp4_mm.backends.nvidia.ptx import Sums, Words, as_float, load_shared, reduce_warp
 
 ONE_BITS = gl.constexpr(0x3F800000)
 
 
 @gluon.jit
-def no_totals(ROWS: tl.constexpr, config: tl.constexpr) -> Sums:
-    return (gl.to_tensor(0),) * (ROWS // 4) if config.packs and ROWS > 96 else (gl.to_tensor(0.0),) * (ROWS // 2)
+def survey_factors(a: tl.tensor, place: Place, ROWS: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    """The bits in which any factor of the stage of A at `a` differs from 1. Rows past the end hold anything."""
+    differing = gl.to_tensor(0)
+    for first in gl.static_range(0, ROWS, 32):
+        word = load_shared(a - config.smem.factor_bytes + 4 * (first + place.lane), 1)[0]
+        differing |= gl.where(first < place.rows - place.lane, word ^ ONE_BITS, 0)
+    return reduce_warp(differing, "or.b32")
 
 
 @gluon.jit
-def all_ones(factors: tl.tensor, lane: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    differing = gl.to_tensor(0)
-    for first in gl.static_range(0, ROWS, 64):
-        pair = load_shared(factors + 4 * gl.minimum(first + 2 * lane, ROWS - 2), 2)
-        differing |= pair[0] ^ ONE_BITS | pair[1] ^ ONE_BITS
-    return not in_any_lane(differing != 0)
+def own_factors(a: tl.tensor, lane: tl.tensor, SUM: tl.constexpr, config: tl.constexpr) -> Words:
+    """The words of the two rows of A that this thread's four sums from SUM on belong to."""
+    return load_shared(a - config.smem.factor_bytes + (lane & 3) * 8 + 8 * SUM, 2)
+
+
+@gluon.jit
+def promote(totals: Sums, sums: Sums, a: tl.tensor, survey: tl.tensor, lane: tl.tensor, config: tl.constexpr) -> Sums:
+    """totals + sums x the factor of each row of A."""
+    if config.bits == 4 and len(sums) > 32 and survey == 0:
+        result = add_plain(totals, sums)
+    else:
+        result = add_scaled(totals, sums, a, lane, config)
+    return result
 
 
 @gluon.jit
@@ -34,33 +45,10 @@ def add_plain(totals: Sums, sums: Sums) -> Sums:
 
 
 @gluon.jit
-def add_scaled(totals: Sums, sums: Sums, factors: tl.tensor, lane: tl.tensor, config: tl.constexpr) -> Sums:
-    """totals + sums x the factor of each row of A. Half as many totals as sums are pairs of bf16."""
+def add_scaled(totals: Sums, sums: Sums, a: tl.tensor, lane: tl.tensor, config: tl.constexpr) -> Sums:
     result: Sums = ()
-    for i in gl.static_range(0, len(sums), 2):
-        if i % 4 == 0:
-            pair = load_shared(factors + (lane & 3) * 8 + 8 * i, 2)
-        before = totals[i : i + 2] if len(totals) == len(sums) else widen_pair(totals[i // 2], False)
-        result += (gl.fma(sums[i], as_float(pair[0]), before[0]), gl.fma(sums[i + 1], as_float(pair[1]), before[1]))
-    if (
-        config.source != "resident"
-    ):  # A load can queue behind other warps' wgmmas until the next bulk copy has overtaken it.
-        fence_async_proxy()
+    for i in gl.static_range(0, len(sums), 4):
+        words = own_factors(a, lane, i, config)
+        for j in gl.static_range(4):
+            result += (gl.fma(sums[i + j], as_float(words[j % 2]), totals[i + j]),)
     return result
-
-
-@gluon.jit
-def promote(totals: Sums, sums: Sums, factors: tl.tensor, lane: tl.tensor, config: tl.constexpr) -> Sums:
-    """Waits for the sums. Gives the new totals, and what is left in the sums' registers: the totals, if those pack."""
-    SHORTCUT: tl.constexpr = config.bits == 4 and len(sums) > 32
-    plain = all_ones(factors, lane, 2 * len(sums)) if SHORTCUT else False
-    sums = wgmma_await_all(sums)
-    if len(totals) < len(sums):
-        sums, totals = add_scaled(totals, sums, factors, lane, config), ()
-        for i in gl.static_range(0, len(sums), 2):
-            totals += (narrow_pair(sums[i], sums[i + 1], False),)
-    elif SHORTCUT and plain:
-        totals = add_plain(totals, sums)
-    else:
-        totals = add_scaled(totals, sums, factors, lane, config)
-    return totals, sums

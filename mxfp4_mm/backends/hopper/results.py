@@ -1,28 +1,12 @@
-"""What both of the wgmma kernel's epilogues do with sums: find those that must be computed again, round and store."""
+"""What both of the wgmma kernel's epilogues do with sums: add the bias, gate, round and store."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.exact import exact_sums
-from mxfp4_mm.backends.hopper.work import Place, Work, expert_weights, source_row
-from mxfp4_mm.backends.nvidia.ptx import (
-    Pairs,
-    Sums,
-    Words,
-    as_bits,
-    as_float,
-    compute,
-    in_any_lane,
-    reduce_warp,
-    store_global,
-)
-
-
-@gluon.jit
-def warp_column(place: Place) -> tl.tensor:
-    """Of its warpgroup's 64 columns, a warp has the sums of 8 from here, and of the 8 that lie 16 further on."""
-    return (place.warp >> 1 & 1) * 32 + (place.warp & 1) * 8
+from mxfp4_mm.backends.hopper.work import Place, Work, expert_weights, source_row, warp_column
+from mxfp4_mm.backends.nvidia.ptx import Pairs, Words, as_bits, as_float, compute, store_global
 
 
 @gluon.jit
@@ -38,41 +22,11 @@ def load_bias(place: Place, work: Work, config: tl.constexpr) -> Words:
 
 
 @gluon.jit
-def spoiled_rows(sums: Sums, work: Work, place: Place) -> Words:
-    """Bit i of each: this thread has a NaN in its even, or odd, row of the ith 8. Past the end, NaN is no fault."""
-    mixed = sums[:4]
-    for i in gl.static_range(4, len(sums), 8):  # One instruction looks at two sums. A false alarm costs little.
-        mixed = [gl.fma(sums[i + j], sums[min(i + j + 4, len(sums) - 1)], mixed[j]) for j in (0, 1, 2, 3)]
-    total = mixed[0] + mixed[1] + (mixed[2] + mixed[3])
-    even, odd = gl.to_tensor(0), gl.to_tensor(0)
-    if in_any_lane(total != total):
-        code: tl.constexpr = "{.reg .pred p; setp.nan.f32 p, $2, $2; @p or.b32 $0, $0, $3;}"
-        rows, columns = place.rows - (place.lane & 3) * 2, work.n - place.n0 - warp_column(place) - (place.lane >> 2)
-        masks: Words = ()
-        for j in gl.static_range(4):
-            found = gl.to_tensor(0)
-            for i in gl.static_range(len(sums) // 4):
-                operands = [found, sums[4 * i + j], 1 << i if i < 31 else -(2**31)]
-                found = gl.inline_asm_elementwise(code, "=r,0,f,r", operands, gl.int32, True, 1)
-            inside = (gl.to_tensor(1).to(gl.int64) << (rows - j % 2 + 7 >> 3)) - 1
-            masks += (gl.where(j // 2 * 16 < columns, found & inside.to(gl.int32), 0),)
-        even, odd = masks[0] | masks[2], masks[1] | masks[3]
-    return even, odd
-
-
-@gluon.jit
-def rows_to_redo(spoiled: Words, top: tl.tensor, place: Place) -> tl.tensor:
-    """Bit r says that the warp has a NaN in row top + r. The others keep their sums, so a NaN changes no other row."""
-    own = (spoiled[0] >> (top >> 3) & 1) + 2 * (spoiled[1] >> (top >> 3) & 1)
-    return reduce_warp(own << (place.lane & 3) * 2, "or.b32")
-
-
-@gluon.jit
 def sums_again(top: tl.tensor, work: Work, place: Place, config: tl.constexpr) -> Words:
     """The warp's sums of 8 rows, by the route that takes any scale."""
     row = source_row(work, place.tile_row, top + (place.lane >> 2), config)
     n = place.n0 + warp_column(place) + (place.lane >> 2)
-    return exact_sums(row, expert_weights(work, place.expert), n, place.lane, place.turn, work, config)
+    return exact_sums(row, expert_weights(work, place.expert), n, place.lane, place.part, work, config)
 
 
 @gluon.jit

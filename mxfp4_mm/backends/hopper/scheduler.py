@@ -19,6 +19,7 @@ from mxfp4_mm.backends.nvidia.ptx import (
     count_up,
     divide,
     from_lane,
+    load_acquire,
     load_shared,
     special_register,
     store_words,
@@ -62,19 +63,21 @@ class Share(NamedTuple):
 @gluon.jit
 def count_tiles(work: Work, config: tl.constexpr) -> tl.tensor:
     if config.routing == "sorted":
-        down = gl.load(work.tile_count)
+        # This may come before the GEMM's own griddepcontrol.wait. But the launch after the sort lets no other start
+        # until its own wait has seen the sort end, and after an acquire no load can meet a line that L1 held before.
+        down = load_acquire(work.tile_count)
     else:
         down = parts_of(work.m, config.block_m) if config.routing == "dense" else work.m
     return down * parts_of(work.n, config.block_n)
 
 
 @gluon.jit
-def own_share(tiles: tl.tensor, work: Work) -> Share:
+def own_share(tiles: tl.tensor, work: Work, config: tl.constexpr) -> Share:
     """The last full wave is shared too. So with more tiles than blocks, at most two blocks share a tile."""
     blocks = special_register("%nctaid.x")
     whole = gl.maximum(divide(tiles, blocks)[0] - 1, 0) * blocks
     steps = (tiles - whole) * work.split_steps
-    size = gl.maximum(divide(steps + blocks - 1, blocks)[0], 1)
+    size = gl.maximum(divide(steps + blocks - 1, blocks)[0], 1) + config.step_unit - 1 & -config.step_unit
     begin = gl.minimum(special_register("%ctaid.x") * size, steps)
     return Share(whole, size, begin, gl.minimum(begin + size, steps))
 
@@ -85,7 +88,7 @@ def start_scheduler(work: Work, config: tl.constexpr) -> Scheduler:
     turn, clusters = special_register("%ctaid.x") // config.split_k, special_register("%nctaid.x") // config.split_k
     turns = tiles
     if config.scheduling == "stream_k":
-        whole, _, begin, end = own_share(tiles, work)
+        whole, _, begin, end = own_share(tiles, work, config)
         touched = divide(end + work.split_steps - 1, work.split_steps)[0] - divide(begin, work.split_steps)[0]
         turns = whole + touched * clusters
     return Scheduler(tiles, turn, turns, clusters, gl.to_tensor(0))
@@ -108,15 +111,50 @@ def block_steps(work: Work, config: tl.constexpr) -> Steps:
 
 
 @gluon.jit
+def part_length(steps: Steps, config: tl.constexpr) -> tl.tensor:
+    """The most of a tile's steps that one of its interleaved warpgroups takes."""
+    length = gl.maximum(steps.stop - steps.first, 0)
+    return (
+        length if config.interleave == 1 else parts_of(length, config.interleave * config.step_unit) * config.step_unit
+    )
+
+
+@gluon.jit
+def part_steps(steps: Steps, part: tl.tensor, config: tl.constexpr) -> Steps:
+    first, stop = steps
+    if config.interleave > 1:
+        first += part * part_length(steps, config)
+        stop = gl.maximum(gl.minimum(first + part_length(steps, config), stop), first)
+    return Steps(first, stop)
+
+
+@gluon.jit
+def ordered_step(steps: Steps, position: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """The step that is sent at a position from `steps.first` on: one of each part in turn. It may lie past the end."""
+    if config.interleave > 1:
+        within, part = divide(position - steps.first, config.interleave)
+        position = steps.first + part * part_length(steps, config) + within
+    return position
+
+
+@gluon.jit
+def last_position(steps: Steps, config: tl.constexpr) -> tl.tensor:
+    """One past it."""
+    return steps.stop if config.interleave == 1 else steps.first + config.interleave * part_length(steps, config)
+
+
+@gluon.jit
 def index_and_steps(turn: tl.tensor, tiles: tl.tensor, work: Work, config: tl.constexpr) -> tuple[tl.tensor, Steps]:
     index = turn
     first, stop = block_steps(work, config)
     if config.scheduling == "stream_k":
-        whole, _, begin, end = own_share(tiles, work)
+        whole, _, begin, end = own_share(tiles, work, config)
         if index >= whole:
             own = divide(end + stop - 1, stop)[0] - 1 - divide(index - whole, special_register("%nctaid.x"))[0]
             index = gl.maximum(whole + own, 0)
             first, stop = gl.maximum(begin - own * stop, 0), gl.minimum(end - own * stop, stop)
+        if config.step_unit > 1:  # A tile's steps were rounded up.
+            stop = gl.minimum(stop, parts_of(work.k, config.stage_k))
     return index, Steps(first, stop)
 
 

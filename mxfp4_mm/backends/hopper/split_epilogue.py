@@ -5,9 +5,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, SUMS_PITCH
+from mxfp4_mm.backends.hopper.exact import needs_exact
 from mxfp4_mm.backends.hopper.ptx import cluster_sync, in_block
-from mxfp4_mm.backends.hopper.results import gated, rows_to_redo, spoiled_rows, store_pairs, sums_again, warp_column
-from mxfp4_mm.backends.hopper.work import Place, Product, Work, result_row
+from mxfp4_mm.backends.hopper.results import gated, store_pairs, sums_again
+from mxfp4_mm.backends.hopper.work import Place, Product, Work, result_row, warp_column
 from mxfp4_mm.backends.nvidia.ptx import (
     Pairs,
     Sums,
@@ -17,7 +18,6 @@ from mxfp4_mm.backends.nvidia.ptx import (
     barrier_sync,
     load_shared,
     load_words,
-    reduce_warp,
     special_register,
     store_words,
 )
@@ -25,11 +25,10 @@ from mxfp4_mm.backends.nvidia.values import narrow_pair
 
 
 @gluon.jit
-def stage_sums(address: tl.tensor, sums: Sums, rows: tl.tensor) -> None:
-    """This thread's four sums of 8 rows. Bits 0 and 1 of `rows` say whether its even and its odd row are wanted."""
+def stage_sums(address: tl.tensor, sums: Sums) -> None:
+    """This thread's four sums of 8 rows."""
     for j in gl.static_range(4):
-        if rows >> j % 2 & 1 != 0:
-            store_words(address + (j % 2 * SUMS_PITCH + j // 2 * 64), (as_bits(sums[j]),))
+        store_words(address + (j % 2 * SUMS_PITCH + j // 2 * 64), (as_bits(sums[j]),))
 
 
 @gluon.jit
@@ -37,13 +36,11 @@ def add_parts(address: tl.tensor, bias: Words, config: tl.constexpr) -> Sums:
     """Four neighbours in a row of the result."""
     parts: tl.tuple = ()
     for rank in gl.static_range(config.split_k):
-        for turn in gl.static_range(config.interleave):
+        for offset in gl.static_range(0, config.interleave * config.block_m * SUMS_PITCH, config.block_m * SUMS_PITCH):
             if config.split_k == 1:
-                parts += (load_shared(address + turn * config.block_m * SUMS_PITCH, 4),)
+                parts += (load_shared(address + offset, 4),)
             else:
-                parts += (
-                    load_words(in_block(address, rank) + turn * config.block_m * SUMS_PITCH, 4, "shared::cluster"),
-                )
+                parts += (load_words(in_block(address, rank) + offset, 4, "shared::cluster"),)
     values: tl.tuple = ()
     for j in gl.static_range(4):
         value = as_float(parts[0][j])
@@ -81,28 +78,22 @@ def store_totals(
 def write_split_tile(
     shared: tl.tensor, product: Product, bias: Words, place: Place, work: Work, config: tl.constexpr
 ) -> None:
-    sums, factors = product
-    spoiled = spoiled_rows(sums, work, place)
+    sums, factors, doubts = product
     barrier_sync(CONSUMERS_BARRIER, config.consumers)  # The sums take the place of the pipeline's stages.
     staged = shared + (place.warp >> 2) * (config.block_m * SUMS_PITCH)
     own = staged + (place.lane & 3) * (2 * SUMS_PITCH) + (warp_column(place) + (place.lane >> 2)) * 4
     for row in gl.static_range(0, config.block_m, 8):
-        scaled = [gl.fma(sums[row // 2 + j], factors[j // 2], 0.0) for j in (0, 1, 2, 3)]  # Adding 0 turns -0 into 0.
-        stage_sums(own + row * SUMS_PITCH, scaled, 3)
-    if reduce_warp(spoiled[0] | spoiled[1], "or.b32") != 0:
-        for first in range(0, place.rows, 8):
-            redo = rows_to_redo(spoiled, first, place)
-            if redo != 0:
-                stage_sums(
-                    own + first * SUMS_PITCH, sums_again(first, work, place, config), redo >> (place.lane & 3) * 2
-                )
-    staged -= place.turn * (config.block_m * SUMS_PITCH)
+        four = [gl.fma(sums[row // 2 + j], factors[j // 2], 0.0) for j in (0, 1, 2, 3)]  # Adding 0 turns -0 into 0.
+        stage_sums(own + row * SUMS_PITCH, four)
+    if doubts.certain | doubts.saw_nan:  # One jump passes all this. Each may miss the instruction cache.
+        for first in range(0, gl.where(needs_exact(doubts, place, work, config), place.rows, 0), 8):
+            stage_sums(own + first * SUMS_PITCH, sums_again(first, work, place, config))
+    staged -= place.part * (config.block_m * SUMS_PITCH)
     if config.split_k > 1:
         cluster_sync()
-        store_totals(
-            staged, special_register("%cluster_ctarank") + config.split_k * place.turn, bias, work, place, config
-        )
+        reader = special_register("%cluster_ctarank") + config.split_k * place.part
+        store_totals(staged, reader, bias, work, place, config)
         cluster_sync()  # The others may still be reading this block's sums.
     else:
         barrier_sync(CONSUMERS_BARRIER, config.consumers)
-        store_totals(staged, place.turn, bias, work, place, config)
+        store_totals(staged, place.part, bias, work, place, config)

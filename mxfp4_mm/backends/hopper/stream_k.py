@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, STAGE_BARRIER
+from mxfp4_mm.backends.hopper.exact import needs_exact
 from mxfp4_mm.backends.hopper.pipeline import (
     Reader,
     Writer,
@@ -28,7 +29,7 @@ from mxfp4_mm.backends.hopper.ptx import (
     raise_flag,
 )
 from mxfp4_mm.backends.hopper.scheduler import Share
-from mxfp4_mm.backends.hopper.work import Place, Product, Work
+from mxfp4_mm.backends.hopper.work import Place, Product, Work, scaled, whole_product
 from mxfp4_mm.backends.nvidia.ptx import (
     Sums,
     Words,
@@ -41,7 +42,8 @@ from mxfp4_mm.backends.nvidia.ptx import (
     special_register,
     store_words,
 )
-from mxfp4_mm.backends.nvidia.values import narrow_pair, widen_pair
+
+SPOILED = gl.constexpr(-1)  # in place of a thread's first partial sum: a NaN that no arithmetic gives
 
 
 @gluon.constexpr_function
@@ -52,26 +54,12 @@ def vectors_a_stage(vectors: int, most: int) -> int:
 
 
 @gluon.jit
-def scaled(product: Product) -> Sums:
-    """Each block takes its own base out of a row of weights."""
-    sums, factors = product
-    result: Sums = ()
-    for i in gl.static_range(len(sums)):
-        result += (sums[i] * factors[i // 2 % 2],)
-    return result
-
-
-@gluon.jit
 def leave_partials(product: Product, place: Place, work: Work, config: tl.constexpr) -> None:
-    """With 8-bit activations they are rounded to bf16, which is far finer than those."""
-    partials, sums, thread = work.scratch + work.partials_start, scaled(product), 32 * place.warp + place.lane
-    words: Words = ()
-    for i in gl.static_range(0, len(sums), 2):
-        words += (
-            (narrow_pair(sums[i], sums[i + 1], False),) if config.bits == 8 else [as_bits(x) for x in sums[i : i + 2]]
-        )
-    words += words[: len(words) % 4]
-    partials += special_register("%ctaid.x") * config.partial_bytes + 16 * thread
+    """Each block takes its own base out of a row of weights, so it applies that first."""
+    words: Words = [as_bits(value) for value in scaled(product)]
+    words = (gl.where(needs_exact(product.doubts, place, work, config), SPOILED, words[0]),) + words[1:]  # noqa: RUF005
+    partials = work.scratch + work.partials_start
+    partials += special_register("%ctaid.x") * config.partial_bytes + 16 * (32 * place.warp + place.lane)
     for i in gl.static_range(0, len(words), 4):
         store_words(partials + 4 * i * config.consumers, words[i : i + 4])
     barrier_arrive(CONSUMERS_BARRIER, config.consumers + 32)
@@ -124,20 +112,19 @@ def add_partials(
     VECTORS: tl.constexpr = config.partial_bytes // VECTOR
     AT_ONCE: tl.constexpr = vectors_a_stage(VECTORS, config.smem.stage_bytes // VECTOR)
     others, sums, thread = blocks_before(share, work), scaled(product), 32 * place.warp + place.lane
+    spoiled = gl.to_tensor(False)
     for _ in range(others):
         terms: Sums = ()
         for first in gl.static_range(0, VECTORS, AT_ONCE):
             await_full(shared, reader, config)
             for i in gl.static_range(min(AT_ONCE, VECTORS - first)):
-                words = load_shared(
-                    shared + reader.stage * config.smem.stage_bytes + 16 * (thread + i * config.consumers), 4
-                )
-                for j in gl.static_range(min((len(sums) - len(terms)) // (2 if config.bits == 8 else 1), 4)):
-                    values = widen_pair(words[j], False) if config.bits == 8 else (as_float(words[j]),)
-                    for c in gl.static_range(len(values)):
-                        terms += (sums[len(terms)] + values[c],)
+                words = load_shared(shared + reader.stage * config.smem.stage_bytes + 16 * thread + i * VECTOR, 4)
+                if first + i == 0:
+                    spoiled |= words[0] == SPOILED
+                for j in gl.static_range(4):
+                    terms += (sums[len(terms)] + as_float(words[j]),)
             fence_async_proxy()
             barrier_arrive(STAGE_BARRIER + reader.stage, config.consumers + 128)
             reader = advance_reader(reader, 1, config)
         sums = terms
-    return Product(sums, (gl.to_tensor(1.0), gl.to_tensor(1.0)))
+    return whole_product(sums, product.doubts, spoiled)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp4_mm.backends.common.experts_sort import most_tiles
+from mxfp4_mm.backends.common.rows import copy_rows
 from mxfp4_mm.backends.hopper.config import (
     COUNTERS_BYTES,
     MOST_STAGES,
@@ -16,22 +17,13 @@ from mxfp4_mm.backends.hopper.config import (
     Routing,
     SourceMode,
 )
-from mxfp4_mm.backends.hopper.prepare import hopper_quantize
+from mxfp4_mm.backends.hopper.prepare import QUANTIZE_WARPS, hopper_quantize
 from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
-from mxfp4_mm.backends.nvidia.activations import QUANTIZE_WARPS
 from mxfp4_mm.runtime.problem import GateConstants, Problem
 from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, Scratch, TorchCall, ceil_div
 
-
-class Tallest(NamedTuple):
-    """The tallest tile that fits in registers: with promoted totals in float32, with them packed, and without any."""
-
-    float32: int
-    packed: int
-    without: int
-
-
-TALLEST = {1: Tallest(192, 192, 256), 2: Tallest(192, 256, 256), 3: Tallest(96, 160, 208)}  # by consumer warpgroups
+# The tallest tiles that fit in registers, by consumer warpgroups. FP8 needs a second set of sums, for its totals.
+TALLEST, TALLEST_FP8 = {1: 256, 2: 256, 3: 208}, {1: 192, 2: 192, 3: 96}
 # DRAM serves a flood of requests in no useful order. About 70 KB of weights an SM keep it busy. Tall tiles need less.
 STAGES = {64: 9, 128: 4, 192: 4}
 # Lines of weights that the quantizing launch prefetches. It ends only when they have come, so a short GEMM gets fewer.
@@ -39,10 +31,6 @@ PREFETCH_LINES, FEWER_LINES, SHORT_GEMM_BYTES = 8192, 4096, 2**24
 STAGES_BYTES = 204 * 1024  # of shared memory, for codes and A
 QUANTIZING_WARPS, QUANTIZE_K = QUANTIZE_WARPS.value, PROMOTION_K.value
 ROUTING_TENSORS = {"dense": (), "sorted": ("tile_experts", "tile_count", "tile_rows"), "ids": ("ids",)}
-
-
-def copy_rows(a: torch.Tensor, rows: torch.Tensor) -> None:
-    rows.view(a.shape).copy_(a)
 
 
 class Launches(NamedTuple):
@@ -72,7 +60,7 @@ class HopperWgmmaPlan(Plan):
     def __post_init__(self) -> None:
         self.require("block_n", tuple(STAGES))
         self.require("interleave", (1, 2, 3) if self.block_n == 64 else (1,))
-        self.require("block_m", range(8, TALLEST[self.warpgroups].without + 1, 8))
+        self.require("block_m", range(8, TALLEST[self.warpgroups] + 1, 8))
         self.require("split_k", (1, 2, 4, 8))
         self.require("fused", (False, True))
         # It needs a spare warpgroup, and a launch before that clears its flags.
@@ -88,32 +76,23 @@ class HopperWgmmaPlan(Plan):
     def splits(self) -> bool:
         return self.split_k * self.interleave > 1
 
-    def span(self, bits: int) -> int:
-        """Of K, from one promotion to the next. Over four times the usual, sums still lose less than E4M3 does."""
-        longer = bits == 8 and self.block_m > 64 and not self.splits and not self.fused
-        return 0 if bits == 16 else 4 * QUANTIZE_K if longer else QUANTIZE_K
-
     def source(self, bits: int) -> SourceMode:
         return "prepared" if not self.fused else "gathered" if bits == 16 and self.block_m > 16 else "resident"
 
     def stage_k(self, bits: int) -> int:
         """Each stage costs a wait and a release, so they are as long as leaves three, or two for each turn."""
-        most = STAGES_BYTES // max(3, 2 * self.interleave) // (self.block_n // 2 + self.block_m * ceil_div(bits, 8))
-        return 256 if most >= 256 else 128 if most >= 128 or bits != 16 else 64
+        most = STAGES_BYTES // max(3, 2 * self.interleave) // (self.block_n // 2 + 2 * self.block_m)
+        return 256 if most >= 256 or bits != 16 else 128 if most >= 128 else 64
 
     def split_steps(self, k: int, bits: int) -> int:
-        """The stages in one block's part of K. Sums that are promoted together must lie under one factor of A."""
-        stage_k = self.stage_k(bits)
-        any_start = self.split_k == 1 or self.interleave > 1 or self.fused or bits == 16
-        unit = 1 if any_start else QUANTIZE_K // stage_k
-        return ceil_div(k, stage_k * self.split_k * unit) * unit
+        """The stages in one block's part of K. With 8 bits, parts and shares are whole spans."""
+        unit = QUANTIZE_K // self.stage_k(bits) if bits == 8 and (self.split_k > 1 or self.stream_k) else 1
+        return ceil_div(k, self.stage_k(bits) * self.split_k * unit) * unit
 
     def fits(self, n: int, k: int, bits: int) -> bool:
         """Whether the tile fits in an SM's registers and shared memory."""
-        config, tallest = dense_config(self, n, k, bits), TALLEST[self.warpgroups]
-        if self.block_m > {0: tallest.without, QUANTIZE_K: tallest.float32}.get(config.span, tallest.packed):
-            return False
-        if config.stage_k < 128 and self.interleave > 1:  # `exact_sums` takes 128 of K at a time, all from one turn.
+        config = dense_config(self, n, k, bits)
+        if bits != 16 and self.block_m > TALLEST_FP8[self.warpgroups]:
             return False
         # With the shortest stage, a consumer waits for the next before it has released the last.
         fewest = (3 if config.stage_k == 64 else 2) * self.interleave
@@ -159,15 +138,14 @@ class HopperWgmmaPlan(Plan):
 
         arguments = common.quantize | strides | {"m": rows, "top_k": top_k}
         tensors = ("a", "prepared", "b", "scales", *(("pair_places",) if experts else ()))
-        sharers = arguments["SHARERS"]
-        blocks = ceil_div(rows * ceil_div(k, sharers * QUANTIZE_K) * sharers, QUANTIZING_WARPS)
+        blocks = ceil_div(rows * ceil_div(k, QUANTIZE_K), QUANTIZING_WARPS)
         spare = common.prefetch_blocks if down == 1 and not experts else 0  # With more rows, DRAM is not the bound.
         quantize = Launch(hopper_quantize, (blocks + spare,), tensors, arguments)
         return Schedule((quantize, gemm), (Scratch("prepared", (size,), torch.uint8),))
 
 
 def dense_config(plan: HopperWgmmaPlan, n: int, k: int, bits: int) -> Config:
-    stage_k, source, span = plan.stage_k(bits), plan.source(bits), plan.span(bits)
+    stage_k, source = plan.stage_k(bits), plan.source(bits)
     usual = 3 if plan.block_m >= 128 and plan.block_n > 64 and not plan.splits else STAGES[plan.block_n]
     return Config(
         bits=bits,
@@ -182,8 +160,6 @@ def dense_config(plan: HopperWgmmaPlan, n: int, k: int, bits: int) -> Config:
         resident_steps=plan.split_steps(k, bits) if source == "resident" else 0,
         store_width=8 if n % 8 == 0 else 4 if n % 4 == 0 else 1,
         ragged_k=k % 256 != 0,
-        span=span,
-        packs=span > 0 and plan.block_m > TALLEST[plan.warpgroups].float32,
     )
 
 
@@ -223,12 +199,10 @@ def launches(
         "n": n,
         "k": k,
         "block_m": plan.block_m,
-        "splits": plan.split_k,
-        "part": steps * config.stage_k,
-        "run": 1 if plan.splits or plan.stream_k else max(config.span // config.stage_k, 1),
+        "splits": plan.split_k * plan.interleave,
+        "part": ceil_div(steps, plan.interleave) * config.stage_k,
         "row_shift": smem.row_shift,
         "BITS": bits,
-        "SHARERS": max(config.span // QUANTIZE_K, 1),
         "FOLLOWS_SORT": routing == "sorted" and not follows_gemm,
         "num_warps": QUANTIZING_WARPS,
         "launch_pdl": routing == "sorted",
@@ -236,6 +210,6 @@ def launches(
     if routing == "dense":
         quantize["pair_places"] = None
     most = PREFETCH_LINES if n * k // 2 > SHORT_GEMM_BYTES else FEWER_LINES
-    lines = min(ceil_div(n, 32) * 32 * plan.split_k * min(steps, 2 * plan.interleave), most)
+    lines = min(ceil_div(n, 32) * 32 * plan.split_k * plan.interleave * min(ceil_div(steps, plan.interleave), 2), most)
     size = ceil_div(k, config.stage_k) * (smem.factor_bytes + plan.block_m * smem.row_bytes)
     return Launches(config, gemm, quantize, size, lines // (32 * QUANTIZING_WARPS))

@@ -35,8 +35,7 @@ from mxfp4_mm.backends.nvidia.ptx import (
 def await_sort(tokens: tl.tensor, size: tl.tensor, thread: tl.tensor) -> None:
     """The launch after the sort lets no other start before that has ended, so later ones read its tiles at once."""
     element = (special_register("%ctaid.x") * 32 + thread) * 64
-    if (thread < 32) & (element < size):  # Later, the first tokens would queue behind the weights.
-        prefetch_line(tokens + element)
+    prefetch_line(tokens + element, (thread < 32) & (element < size))  # Later, they would queue behind the weights.
     await_kernel_before()
 
 
@@ -107,7 +106,7 @@ def hopper_wgmma_gemm(
         elif config.warpgroups == 2:
             instruction(set_registers_code("dec", 24))
             if config.scheduling == "stream_k" and warp == 12:
-                announce_partials(own_share(count_tiles(work, config), work), work, config)
+                announce_partials(own_share(count_tiles(work, config), work, config), work, config)
     else:
         write_table(shared, thread, config)
         barrier_sync(BLOCK_BARRIER, config.consumers + 128)

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
 from mxfp4_mm.backends.nvidia.activations import Source
-from mxfp4_mm.backends.nvidia.ptx import Sums, Words, divide, reduce_warp
+from mxfp4_mm.backends.nvidia.ptx import Sums, Words, divide, in_any_lane, reduce_warp
 
 
 class Weights(NamedTuple):
@@ -43,9 +43,19 @@ class Place(NamedTuple):
     rows: tl.tensor
     n0: tl.tensor
     expert: tl.tensor
-    turn: tl.tensor  # among the warpgroups that have these columns
+    part: tl.tensor  # of K, among the warpgroups that have these columns
     warp: tl.tensor
     lane: tl.tensor
+
+
+class Doubts(NamedTuple):
+    """Whether a warp met weights out of its reach, so that `exact_sums` must replace its sums."""
+
+    certain: tl.tensor
+    saw_nan: tl.tensor  # in the usual loop, which took the steps from `first` to `stop` under these bases
+    bases: Words
+    first: tl.tensor
+    stop: tl.tensor
 
 
 class Product(NamedTuple):
@@ -53,11 +63,36 @@ class Product(NamedTuple):
 
     sums: Sums
     factors: Words  # that its two rows of the weights are still to be multiplied by
+    doubts: Doubts
 
 
 @gluon.jit
 def parts_of(size: tl.tensor, PART: tl.constexpr) -> tl.tensor:
     return divide(size + PART - 1, PART)[0]
+
+
+@gluon.jit
+def warp_column(place: Place) -> tl.tensor:
+    """Of its warpgroup's 64 columns, a warp has the sums of 8 from here, and of the 8 that lie 16 further on."""
+    return (place.warp >> 1 & 1) * 32 + (place.warp & 1) * 8
+
+
+@gluon.jit
+def whole_product(sums: Sums, doubts: Doubts, spoiled: tl.tensor) -> Product:
+    """Of sums that need no factors. If any lane has `spoiled`, the doubts become certain."""
+    certain, saw_nan, bases, first, stop = doubts
+    doubts = Doubts(certain | in_any_lane(spoiled), saw_nan, bases, first, stop)
+    return Product(sums, (gl.to_tensor(1.0), gl.to_tensor(1.0)), doubts)
+
+
+@gluon.jit
+def scaled(product: Product) -> Sums:
+    """The sums with their factors applied."""
+    sums, factors, _ = product
+    result: Sums = ()
+    for i in gl.static_range(len(sums)):
+        result += (sums[i] * factors[i // 2 % 2],)
+    return result
 
 
 @gluon.jit

@@ -1,8 +1,11 @@
 """Loads a thread's elements of A, in pairs, and rounds them: to FP8 for tensor cores that have it, or within bf16.
 
-| Bits | In FP8 | Under one factor for each span of a row |
-| 4    | E5M2   | the MXFP4 values, exactly. The factor is NaN if their scales span more than E5M2 holds. |
-| 8    | E4M3   | rounded, with the least factor that does not saturate |
+In FP8, a warp takes a span of 512 elements of a row, and takes one power of two, the factor, out of it. With 4 bits the
+elements become E5M2, which holds the MXFP4 values exactly. With 8 bits they are rounded to E4M3, under the least factor
+that does not saturate.
+
+A span is wide if its factor is too large, or if its MXFP4 scales lie too far apart for E5M2. In place of the factor's
+float32 it then has a word with some of the WIDE bits set, from which `group_factor` gives a factor for each group.
 """
 
 from typing import NamedTuple
@@ -16,15 +19,13 @@ from mxfp4_mm.backends.nvidia.ptx import (
     Words,
     as_bits,
     as_float,
-    barrier_sync,
     compute,
+    divide,
     from_lane_xor,
     load_global,
-    load_shared,
     permute_bytes,
     reduce_warp,
     special_register,
-    store_words,
 )
 from mxfp4_mm.backends.nvidia.values import (
     BOTH_EXPONENTS,
@@ -43,8 +44,10 @@ from mxfp4_mm.backends.nvidia.values import (
 NAN_BITS = gl.constexpr(0x7FC00000)
 INFINITE_BF16 = gl.constexpr(0x7F80)
 # Between these exponent fields, a factor times an FP8 sum neither loses a bit nor overflows in float32.
-LEAST_FACTOR, GREATEST_FACTOR = gl.constexpr(10), gl.constexpr(200)
-QUANTIZE_WARPS = gl.constexpr(16)  # The GEMM may start only after every block has, so they are few.
+LEAST_E5M2_FACTOR, LEAST_E4M3_FACTOR, GREATEST_FACTOR = gl.constexpr(10), gl.constexpr(3), gl.constexpr(200)
+WIDE = gl.constexpr(15)
+# In a wide span of 4 bits, each group has a digit from 1 to 15. Its factor has the exponent field 17 x digit - 2.
+DIGIT_STEP, DIGIT_OFFSET = gl.constexpr(17), gl.constexpr(2)
 
 
 class Source(NamedTuple):
@@ -106,41 +109,53 @@ def e5m2_pair(pair: tl.tensor, exponent: tl.tensor, shift: tl.tensor) -> tl.tens
 
 
 @gluon.jit
-def largest_of_warpgroup(largest: tl.tensor, shared: tl.tensor) -> tl.tensor:
-    warp = special_register("%tid.x") >> 5
-    if special_register("%laneid") == 0:
-        store_words(shared + 4 * warp, (largest,))
-    barrier_sync(0, 32 * QUANTIZE_WARPS)
-    four = load_shared(shared + 4 * (warp & -4), 4)
-    return gl.maximum(gl.maximum(four[0], four[1]), gl.maximum(four[2], four[3]))
+def digits_word(digit: tl.tensor) -> tl.tensor:
+    """The digits of a half-warp's eight groups. Lane 8i + 4h + q must have half h of group 4i + q."""
+    lane = special_register("%laneid")
+    word = digit << (lane & 8) * 2 + (lane & 3) * 4
+    for bit in gl.static_range(4):
+        if bit != 2:
+            word |= from_lane_xor(word, 1 << bit)
+    return word
 
 
 @gluon.jit
-def round_to_fp8(pairs: Pairs, shared: tl.tensor, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> tuple[Words, tl.tensor]:
-    """Four words of four elements, and the bits of the factor: the warp's or, given shared memory, four warps'."""
+def group_factor(word: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """For one of the eight groups of 256 elements, whether their span is wide or not."""
+    if BITS == 4:
+        word = gl.where(word & WIDE == 0, word, (word >> 4 * group & 15) * (DIGIT_STEP << 23) - (DIGIT_OFFSET << 23))
+    else:
+        word &= ~WIDE
+    return as_float(word)
+
+
+@gluon.jit
+def round_to_fp8(pairs: Pairs, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> tuple[Words, tl.tensor]:
+    """A lane's 16 elements as four words, and the word for their factor. A NaN or an Inf makes that NaN."""
     narrow = [as_bf16_pair(pair, IS_HALF) for pair in pairs]
     amax = amax_of(narrow)
     largest = reduce_warp(amax, "max.s32")
-    if shared is not None:
-        largest = largest_of_warpgroup(largest, shared)
-    factor = scale_exponent(largest, BITS) - (GREATEST_SHIFT if BITS == 4 else 0)
-    fits = (factor >= LEAST_FACTOR) & (factor <= GREATEST_FACTOR)
     if BITS == 4:
         amax = gl.maximum(amax, from_lane_xor(amax, 4))
         exponent = scale_exponent(amax, 4)
         least = reduce_warp(gl.where(amax == 0, 255, exponent), "min.s32")
-        fits &= least - factor >= LEAST_SHIFT
+        factor = gl.maximum(scale_exponent(largest, 4) - GREATEST_SHIFT, LEAST_E5M2_FACTOR)
         # Factors of 1 are quicker to apply. They are for values that stay clear of E5M2's subnormals.
-        plain = (factor <= 127) & (least - 127 >= LEAST_SHIFT + 2)
-        factor, fits = gl.where(plain, 127, factor), fits | plain
+        factor = gl.where((factor <= 127) & (least - 127 >= LEAST_SHIFT + 2), 127, factor)
+        word = factor << 23
+        if (least - factor < LEAST_SHIFT) | (factor > GREATEST_FACTOR):
+            digit = gl.maximum(divide(exponent + DIGIT_OFFSET + DIGIT_STEP // 2, DIGIT_STEP)[0], 1)
+            factor, word = DIGIT_STEP * digit - DIGIT_OFFSET, digits_word(digit)
         shift = gl.maximum(exponent - factor, LEAST_SHIFT)
         converted = [e5m2_pair(pair, exponent, shift) for pair in narrow]
     else:
+        factor = gl.maximum(scale_exponent(largest, 8), LEAST_E4M3_FACTOR)
+        word = factor << 23 | gl.where(factor > GREATEST_FACTOR, WIDE, 0)
         converted = [e4m3_pair(pair, factor, IS_HALF) for pair in pairs]
     words: Words = ()
     for i in gl.static_range(0, 8, 2):
         words += (permute_bytes(converted[i], converted[i + 1], 0x7531 if BITS == 4 else 0x5410),)
-    return words, gl.where(fits, factor << 23, gl.where(largest == 0, 0, NAN_BITS))
+    return words, gl.where(largest < INFINITE_BF16, word, NAN_BITS)
 
 
 @gluon.jit

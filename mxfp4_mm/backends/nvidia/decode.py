@@ -1,7 +1,8 @@
 """Decodes MXFP4 weights in registers for an MMA, with one power of two, the base, taken out of each row.
 
 A table in shared memory gives, for a scale byte less its row's base, the eight magnitudes as E5M2 bytes, or for bf16
-their common multiplier. A scale out of reach gives NaN, which marks the sums that must be computed again.
+their common multiplier. The base follows from the row's largest scale. A scale that is out of reach gives NaN,
+which marks the sums that must be computed again.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from mxfp4_mm.backends.nvidia.values import BOTH_EXPONENTS, GREATEST_SHIFT, LEAS
 TABLE_ENTRIES = gl.constexpr(512)  # of up to 8 bytes
 # 32 times each magnitude. As the low byte of a bf16, that reads as 2^-128 of the magnitude.
 SMALL_MAGNITUDES, LARGE_MAGNITUDES = gl.constexpr(0x30201000), gl.constexpr(0xC0806040 - 2**32)
-USUAL_SCALE = gl.constexpr(121)  # of a model's weights, which are about 0.02
+# The eight magnitudes in E5M2.
+SMALL_E5M2, LARGE_E5M2 = gl.constexpr(0x3E3C3800), gl.constexpr(0x46444240)
+LEAST_BF16_SHIFT = gl.constexpr(-132)
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def make_table_entry(index: tl.tensor, decode: tl.constexpr) -> Words:
     shift = index - TABLE_ENTRIES // 2
     if decode.to == "bf16":
         exponent = shift + (255 if decode.in_order else 253)
-        multiplier = gl.where((shift >= -132) & (exponent < 255), exponent * BOTH_EXPONENTS, 0x7FFF7FFF)
+        multiplier = gl.where((shift >= LEAST_BF16_SHIFT) & (exponent < 255), exponent * BOTH_EXPONENTS, 0x7FFF7FFF)
         entry: Words = (multiplier,)
     else:
         unit, fits = as_float(shift + 127 << 23), (shift >= LEAST_SHIFT) & (shift <= GREATEST_SHIFT)
@@ -69,12 +72,23 @@ def make_table_entry(index: tl.tensor, decode: tl.constexpr) -> Words:
 
 @gluon.jit
 def row_base(largest: tl.tensor, decode: tl.constexpr) -> tl.tensor:
-    """It leaves byte 255 out of reach."""
+    """Byte 255 stays out of reach. In bf16, the usual base reaches down to byte 0, and a larger one has headroom."""
     if decode.to == "bf16":
-        base = gl.minimum(gl.maximum(largest + 6, 132), 254 if decode.in_order else 253)
+        base = gl.where(largest < -LEAST_BF16_SHIFT, -LEAST_BF16_SHIFT, largest + 6)
+        base = gl.minimum(base, 254 if decode.in_order else 253)
     else:
-        base = gl.where(largest == 0, USUAL_SCALE, gl.minimum(largest + 1, 254 - GREATEST_SHIFT))  # 14 either way
+        base = gl.minimum(gl.maximum(largest - GREATEST_SHIFT, 1), 254 - GREATEST_SHIFT)
     return base
+
+
+@gluon.jit
+def reach(base: tl.tensor, decode: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The least and the greatest scale byte that the table has."""
+    if decode.to == "bf16":
+        ends = base + LEAST_BF16_SHIFT, base + (-1 if decode.in_order else 1)
+    else:
+        ends = base + LEAST_SHIFT, base + GREATEST_SHIFT
+    return ends
 
 
 @gluon.jit

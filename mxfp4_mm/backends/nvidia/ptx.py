@@ -180,8 +180,23 @@ def barrier_arrive(barrier: tl.tensor, THREADS: tl.constexpr) -> None:
 
 
 @gluon.jit
-def prefetch_line(pointer: tl.tensor) -> None:
-    execute("prefetch.global.L2 [$1];", ",l", (pointer,))
+def in_any_thread(condition: tl.tensor, barrier: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """Of those that meet at a barrier. The vote tells ptxas that all lanes agree."""
+    code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $1, 0; bar.red.or.pred p, $2, $3, p; selp.b32 $0, 1, 0, p;}"
+    found = gl.inline_asm_elementwise(code, "=r,r,r,n", [condition.to(gl.int32), barrier, THREADS], gl.int32, False, 1)
+    return in_any_lane(found != 0)
+
+
+@gluon.jit
+def load_acquire(pointer: tl.tensor) -> tl.tensor:
+    """Later loads take nothing from L1 that was there before."""
+    return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [pointer], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_line(pointer: tl.tensor, wanted: tl.tensor) -> None:
+    code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];}"
+    execute(code, ",l,r", (pointer, wanted.to(gl.int32)))
 
 
 @gluon.jit

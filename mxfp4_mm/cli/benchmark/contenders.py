@@ -43,6 +43,10 @@ def humming_alone(case: Inputs) -> list[Call]:
     return [humming.dense_call(case.weight.humming_layer(case.activation_bits), len(case.a), lambda: case.a)]
 
 
+def marlin(case: Inputs) -> list[Call]:
+    return [partial(case.weight.marlin_layer, case.a)]
+
+
 def fp8_blas(case: Inputs) -> list[Call]:
     """E4M3 by E4M3 with a scale for each row of both, and partial sums moved into float32 as it goes."""
     weight, weight_scales = (tensor.T for tensor in case.weight.folded)
@@ -91,6 +95,7 @@ class DenseCase(Inputs):
         fp8, plain = {f"FP8 {self.blas}": fp8_blas}, {f"bf16 {self.blas}": blas_alone}
         if self.arch.startswith("sm"):
             four_bit, weight_only = {"quantize + Humming": quantize_then_humming, **fp8}, {"Humming": humming_alone}
+            plain = {"Marlin": marlin, **plain}
         else:
             four_bit, weight_only = {"aiter": aiter}, {}
         by_bits = {

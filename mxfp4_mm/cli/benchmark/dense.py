@@ -1,6 +1,7 @@
 """The inputs of a dense shape, its right answer, and how near to that a result must be."""
 
 import functools
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +49,10 @@ class Weight:
     @cached_property
     def folded(self) -> tuple[torch.Tensor, torch.Tensor]:
         return fold_rows(self.dense, to_mxfp4=False)
+
+    @cached_property
+    def marlin_layer(self) -> Any:
+        return importlib.import_module("mxfp4_mm.cli.benchmark.marlin").dense_layer(*self.plain)
 
     def humming_layer(self, activation_bits: int) -> Any:
         if activation_bits not in self.humming_layers:

@@ -122,6 +122,9 @@ class Layer:
     def for_humming(self, activation_bits: int) -> list[Any]:
         return [humming.make_layer(*projection, activation_bits) for projection in self.projections]
 
+    def for_marlin(self) -> Any:
+        return importlib.import_module("mxfp4_mm.cli.benchmark.marlin").Experts(self.projections)
+
     def for_triton_kernels(self) -> Any:
         return importlib.import_module("mxfp4_mm.cli.benchmark.triton_kernels").Experts(self.projections)
 
@@ -189,6 +192,9 @@ class ExpertsCase:
     def triton_kernels(self) -> list[Call]:
         return [partial(self.layer.once(Layer.for_triton_kernels), self.x, self.routes.logits, self.model.top_k)]
 
+    def marlin(self) -> list[Call]:
+        return [self.layer.once(Layer.for_marlin).call(self.x, *self.routes[1:])]
+
     def least_read(self) -> tuple[torch.Tensor, ...]:
         """The tokens, and as many bytes of weights as the experts that they hit have."""
         size = len(self.routes.ids.unique()) * self.model.weights_an_expert
@@ -196,12 +202,14 @@ class ExpertsCase:
 
     @property
     def peers(self) -> dict[str, Contender]:
-        """Neither rounds activations to 4 bits, and triton_kernels has only gpt-oss's gate."""
+        """None rounds activations to 4 bits. triton_kernels and Marlin are set up for gpt-oss's gate only."""
         peers = {}
         if self.arch.startswith("sm") and self.activation_bits != 4:
             peers["Humming"] = Contender(ExpertsCase.humming, ExpertsCase.check)
         if self.activation_bits == 16 and self.model.gate == mxfp4_mm.SwiGLU.gpt_oss():
             peers["triton_kernels"] = Contender(ExpertsCase.triton_kernels, ExpertsCase.check)
+            if self.arch.startswith("sm"):
+                peers["Marlin"] = Contender(ExpertsCase.marlin, ExpertsCase.check)
         return peers
 
     @property

@@ -12,8 +12,8 @@ SUBMISSION, LINEAR, EXPERTS = "submission", "linear", "MXFP4Experts"
 BEST_PEER, FLOOR = "best peer", "read floor"
 EXPERTS_METHOD = (
     f"Each call is a CUDA graph. {EXPERTS} is timed whole, with its sorting and its weighted sum. Humming is timed "
-    "without either. triton_kernels includes both, and the top-k that its sorting is part of. The read floor reads the "
-    "tokens and the experts that they hit."
+    "without either. Marlin includes both, and so does triton_kernels, with the top-k that its sorting is part of. The "
+    "read floor reads the tokens and the experts that they hit."
 )
 
 
@@ -75,7 +75,7 @@ def host_table(rows: list[Row]) -> str:
 def host_parts(report: Row) -> list[str]:
     method = "µs of CPU time a call, with nothing waiting for the GPU. An empty launch is `kernel[(1,)]()` in Triton."
     parts = ["### Host time", method, host_table(report["host"])]
-    if new := report.get("new_m"):
+    if new := report["new_m"]:
         parts.append(
             f"A call of `linear` with an M that it has not seen takes {new['us']:.2f} µs once its kernel is compiled: "
             f"the median for M from {new['m'][0]} to {new['m'][1]}, with N = {new['n']} and K = {new['k']}."
@@ -84,12 +84,11 @@ def host_parts(report: Row) -> list[str]:
 
 
 def all_rows(report: Row) -> list[Row]:
-    return [row for group in (*report["sets"].values(), *report.get("experts", ())) for row in group["shapes"]]
+    return [row for group in (*report["sets"].values(), *report["experts"]) for row in group["shapes"]]
 
 
 def render(report: Row) -> str:
-    """Reports of version 0.1 have only 4-bit activations, a submission and dense sets."""
-    subject = report.get("subject", SUBMISSION)
+    subject = report["subject"]
     title = f"`{report['file']}`" if report["file"] else "mxfp4-mm"
     parts = [
         f"{title} on {report['device']} ({report['arch']}); {describe_versions(report['versions'])}.",
@@ -99,14 +98,14 @@ def render(report: Row) -> str:
     ]
     if report["sets"]:
         parts.append(
-            f"Activations have {report.get('activation_bits', 4)} bits. The best peer is the fastest, shape by shape, "
+            f"Activations have {report['activation_bits']} bits. The best peer is the fastest, shape by shape, "
             f"of: {', '.join(report['peers'])}. The speedup is its time over that of {subject}."
         )
     for name, group in report["sets"].items():
         parts += [f"### Shapes: {name}", set_table(group, report["contenders"])]
-    if report.get("experts"):
+    if report["experts"]:
         parts.append(EXPERTS_METHOD)
-    for group in report.get("experts", ()):
+    for group in report["experts"]:
         parts += [f"### Experts: {group['activation_bits']}-bit activations", experts_table(group)]
     failures = [(label_of(row), f"{name}: {why}") for row in all_rows(report) for name, why in row["failures"].items()]
     if failures:

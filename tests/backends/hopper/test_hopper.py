@@ -28,12 +28,11 @@ WGMMA_PLANS = [
     HopperWgmmaPlan(block_m=8, block_n=64, fused=True),
     HopperWgmmaPlan(block_m=136, stream_k=True),
 ]
-# Those with totals in bfloat16 for 8 bits, and the shorter stages. With 16 bits, the fused ones read A as it lies.
+# Also the tallest tiles and the shorter stages. With 16 bits, the fused ones gather A.
 WIDER_PLANS = [
     *((plan, bits) for plan in WGMMA_PLANS for bits in (8, 16)),
-    *((HopperWgmmaPlan(block_m=256), bits) for bits in (8, 16)),
-    (HopperWgmmaPlan(block_m=160, block_n=192), 8),
-    (HopperWgmmaPlan(block_m=256, stream_k=True), 8),
+    (HopperWgmmaPlan(block_m=256), 16),
+    (HopperWgmmaPlan(block_m=192, stream_k=True), 8),
     (HopperWgmmaPlan(block_m=256, fused=True), 16),
     (HopperWgmmaPlan(block_m=136, block_n=192, fused=True), 16),
     (HopperWgmmaPlan(block_m=24, block_n=64, interleave=2, split_k=2, fused=True), 16),
@@ -91,13 +90,13 @@ def test_every_weight_scale_is_exact(plan, a_exponent):
 
 @plans
 @pytest.mark.parametrize(("row", "group"), [(0, 0), (25, 46), (110, 9), (N - 1, K // 32 - 1)])
-@pytest.mark.parametrize("shift", [-40, -16, -15, -14, 13, 14, 15, 40])
+@pytest.mark.parametrize("shift", [-125, -124, -40, -29, -28, 28, 29, 40, 110])
 def test_a_weight_scale_far_from_its_rows_is_exact_wherever_it_lies(plan, row, group, shift):
     """A is zero outside that group, so that a small one is not lost in the sum."""
     codes, scales = mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
     scales[row], scales[row, group] = 125, 125 + shift
     a = torch.zeros(M, K, dtype=torch.bfloat16, device="cuda")
-    a[:, 32 * group : 32 * group + 32] = random_matrix(M, 32, 0, "cuda")
+    a[:, 32 * group : 32 * group + 32] = random_matrix(M, 32, 0, "cuda") * 2.0 ** -(shift // 3)
     assert torch.equal(*multiply(plan, a, codes, scales))
 
 
@@ -117,7 +116,7 @@ def test_a_group_of_a_far_below_its_neighbour_is_exact(plan, shift):
     ids=str,
 )
 def test_ragged_shapes_with_wider_activations(plan, bits, dtype):
-    """Row 5 of the weights and row 9 of A take the route for wide spans."""
+    """Row 5 of the weights and row 9 of A are out of the usual loop's range."""
     a, (codes, scales) = random_matrix(M, K, 0, "cuda", dtype), mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
     scales[5, :-1] -= 40
     a[9] *= 1 if dtype == torch.float16 else 2.0**90
@@ -127,7 +126,7 @@ def test_ragged_shapes_with_wider_activations(plan, bits, dtype):
     assert errors.max() < (0.04 if bits == 8 else torch.finfo(dtype).eps / 2)
 
 
-def test_16_bit_rows_that_cannot_be_read_as_they_lie():
+def test_16_bit_rows_that_cannot_be_gathered():
     a, (codes, scales) = random_matrix(M, K + 8, 0, "cuda"), mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
     plan, weights = HopperWgmmaPlan(block_m=256, fused=True), (shuffle_codes(codes), shuffle_scales(scales))
     for view in (a[:, 8:], a[:, 1:-7], a[:, :K].T.contiguous().T, a[:1, :K].expand(M, K)):
@@ -178,19 +177,91 @@ def test_stream_k_in_graphs_that_compete_for_the_sms():
     assert all(torch.equal(output, expected[i % 3]) for i, output in enumerate(outputs))
 
 
-@pytest.mark.parametrize("plan", [HopperWgmmaPlan(block_m=256), WGMMA_PLANS[0], WGMMA_PLANS[4]], ids=str)
-def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
-    a, b = (random_matrix(rows, 28672, seed, "cuda").abs() for seed, rows in enumerate((M, N)))
+def awkward_data(kind, k):
+    """Of one sign, under weights that add up or that cancel, or with huge channels whose weights are zero."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    a, b = (torch.randn(rows, k, device="cuda", generator=generator) for rows in (M, 8 * N))
+    if kind == "outliers":
+        a[:, 700::2048], b[:, 700::2048] = 2e4, 0
+    else:
+        a, b = a.relu(), b.abs()
+    if kind == "cancelling":
+        b[:, k // 2 :] *= -1
+    return a.bfloat16(), *mxfp4_mm.quantize(b)
+
+
+@pytest.mark.parametrize("kind", ["positive", "cancelling", "outliers"])
+@pytest.mark.parametrize("plan", WGMMA_PLANS, ids=str)
+def test_an_8_bit_row_is_the_same_under_every_plan(plan, kind):
+    """Only the order of the float32 additions may differ, which seldom changes the rounded result."""
+    a, codes, scales = awkward_data(kind, K)
+    weights = shuffle_codes(codes), shuffle_scales(scales)
+    alone = torch.cat([gemm(Operands(row, *weights), 8 * N, 8) for row in a.split(1)])
+    assert_rows_close(gemm(Operands(a, *weights), 8 * N, 8, plan), alone.cpu().double(), 0.002)
+
+
+@pytest.mark.parametrize("plan", [WGMMA_PLANS[0], WGMMA_PLANS[4], WGMMA_PLANS[8]], ids=str)
+def test_8_bit_sums_of_positive_data_stay_within_half_a_percent(plan):
+    a, codes, scales = awkward_data("positive", 28672)
+    output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), 8 * N, 8, plan)
+    assert_rows_close(output, (a.double() @ reference.dequantize(codes, scales).T).cpu(), 0.005)
+
+
+@pytest.mark.parametrize("plan", [*WGMMA_PLANS[:5], WGMMA_PLANS[8]], ids=str)
+@pytest.mark.parametrize(("bits", "dtype"), [(4, torch.bfloat16), (16, torch.float16)], ids=str)
+def test_ragged_scales_that_fill_more_stages_than_there_are(plan, bits, dtype):
+    """A row's largest scale may lie in any of them."""
+    k = 256 * 400 + 96
+    a, (codes, scales) = random_matrix(20, k, 0, "cuda", dtype), mxfp4_mm.quantize(random_matrix(N, k, 1, "cuda"))
+    scales -= 20
+    scales[range(N), torch.arange(N) * 23 + 28] += 20
+    output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), N, bits, plan)
+    rounded = reference.dequantize(*reference.quantize(a)) if bits == 4 else a.double()
+    assert_rows_close(output, (rounded @ reference.dequantize(codes, scales).T).cpu(), 0.003)
+
+
+def test_ragged_resident_a_serves_the_tile_after_one_with_faint_weights():
+    """The groupwise loop reorders A in place, and a block takes several tiles."""
+    a, b = random_matrix(7, 544, 0, "cuda"), random_matrix(300 * 128, 544, 1, "cuda").float()
+    b[::1000, 64:96] *= 2.0**-50
+    assert_right(*multiply(HopperWgmmaPlan(block_m=8, fused=True), a, *mxfp4_mm.quantize(b)))
+
+
+@plans
+@pytest.mark.parametrize("sharpness", [12, 40, 200])
+def test_no_element_of_a_softmax_is_lost(plan, sharpness):
+    """Each output is one element of A, however faint. The rows of some tiles turn wide only late in K."""
+    a = (sharpness * random_matrix(M, K, 0, "cuda").float()).softmax(1).bfloat16()
+    a[100:, :1536] = random_matrix(M - 100, 1536, 1, "cuda")
+    picks = torch.eye(K, device="cuda")[torch.arange(N) * 18 + 91]
+    output, expected = multiply(plan, a, *mxfp4_mm.quantize(picks))
+    assert expected[:100].any() and torch.equal(output, expected)
+
+
+@pytest.mark.parametrize("faint", [0, 2.0**-20, 2.0**-60, 2.0**-126], ids="{:.0e}".format)
+@pytest.mark.parametrize(("plan", "bits"), [*((plan, 4) for plan in WGMMA_PLANS), *WIDER_PLANS], ids=str)
+def test_nan_rows_and_a_dead_head_change_nothing_else(plan, bits, faint):
+    a, b = random_matrix(M, K, 0, "cuda"), random_matrix(N, K, 1, "cuda").float()
+    b[:, :384] *= faint
+    b[7] *= 2.0**12  # In bf16, its base then leaves the scales of zeros out of reach.
     codes, scales = mxfp4_mm.quantize(b)
-    output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), N, 8, plan)
-    assert (output / (a.double() @ reference.dequantize(codes, scales).T) - 1).abs().max() < 0.04
+    weights, padded = (shuffle_codes(codes), shuffle_scales(scales)), a.clone()
+    padded[::3], padded[200:], padded[1, 2000] = torch.nan, torch.nan, torch.inf
+    clean, output = (gemm(Operands(each, *weights), N, bits, plan) for each in (a, padded))
+    finite = padded.isfinite().all(1)
+    assert torch.equal(output[finite], clean[finite]) and not output[~finite].isfinite().any()
+    rounded = reference.dequantize(*reference.quantize(a)) if bits == 4 else a.double()
+    expected = rounded @ reference.dequantize(codes, scales).T
+    clean[:, 7] /= 2.0**12
+    expected[:, 7] /= 2.0**12
+    assert_rows_close(clean, expected.cpu(), 0.04 if bits == 8 else 0.003)
 
 
 @pytest.mark.parametrize(
     ("plan", "bits"),
     [
         (HopperWgmmaPlan(block_m=128), 4),
-        (HopperWgmmaPlan(block_m=160, block_n=192), 8),
+        (HopperWgmmaPlan(block_m=160), 8),
         (HopperWgmmaPlan(block_m=192, block_n=192), 16),
         (HopperWgmmaPlan(block_m=16, stages=6), 16),
         (HopperWgmmaPlan(block_m=8, stream_k=True, stages=6), 8),
@@ -202,7 +273,7 @@ def test_8_bit_sums_of_positive_data_stay_within_4_percent(plan):
     ids=str,
 )
 def test_ragged_experts_of_every_height(force_plan, plan, bits):
-    """Expert i gets 13i rows. Token 3 takes the route for wide spans, if it is quantized to 4 bits."""
+    """Expert i gets 13i rows. Token 3 has a wide span, if it is quantized to 4 bits."""
     layer = Layer(17, 1312, 544, (1.5, 1.702, 1.0))
     ids = torch.arange(17).repeat_interleave(13 * torch.arange(17)).view(2, -1).T.contiguous()
     x, weights = random_matrix(len(ids), 1312, 0), torch.ones(ids.shape)

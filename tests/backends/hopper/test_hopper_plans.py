@@ -21,41 +21,63 @@ from mxfp4_mm.leaderboard.configs import RANKED_SHAPES
 from mxfp4_mm.runtime.backend import Gemm
 from mxfp4_mm.runtime.problem import Problem
 
+TYPES = {4: "e5m2.e5m2", 8: "e5m2.e4m3", 16: "bf16.bf16"}
 HOPPER = GPUTarget("cuda", 90, 32)
 WEIGHTS = [(8192, 8192), (7168, 18432), (5120, 2880), (28672, 4096), (2112, 7168), (2880, 512), (512, 4096), (17, 32)]
 
 
-@pytest.mark.parametrize(
-    ("shape", "bits", "types", "strides"),
-    [
-        ((4, 2880, 512), 4, "bf16.bf16", None),
-        ((16, 2112, 7168), 4, "e5m2.e5m2", None),
-        ((4096, 8192, 8192), 4, "e5m2.e5m2", None),
-        ((4096, 8192, 8192), 4, "e5m2.e5m2", (1, 4096)),
-        ((640, 4608, 7168), 4, "e5m2.e5m2", None),
-        ((1, 5120, 2880), 8, "e5m2.e4m3", None),
-        ((300, 5124, 2880), 8, "e5m2.e4m3", None),
-        ((4096, 4096, 4096), 16, "bf16.bf16", None),
-    ],
-    ids=str,
-)
-def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, shape, bits, types, strides):
-    problem = Problem(*shape, H100, strides=strides, activation_bits=bits)
-    main = compile_for(HOPPER, HOPPER_BACKEND.choose(problem), problem)[-1]
+def experts_gemm(tokens, bits, first):
+    """One of the two of gpt-oss-20b's layer."""
+    down = Problem(4 * tokens, 2880, 2880, H100, has_bias=True, activation_bits=bits, experts=32, follows_gemm=True)
+    return down._replace(n=5760, top_k=4, gate=(7.0, 1.702, 1.0), follows_gemm=False) if first else down
+
+
+QUICK_PROBLEMS = [
+    Problem(4, 2880, 512, H100),
+    Problem(16, 2112, 7168, H100),
+    Problem(4096, 8192, 8192, H100),
+    Problem(1024, 4096, 4096, H100, strides=(1, 1024)),
+    Problem(640, 4608, 7168, H100),
+    Problem(1, 5120, 2880, H100, activation_bits=8),
+    Problem(300, 5124, 2880, H100, activation_bits=8),
+    Problem(4096, 4096, 4096, H100, activation_bits=16),
+    experts_gemm(8, 16, first=False),
+    experts_gemm(512, 8, first=True),
+]
+EXPERTS_PROBLEMS = [
+    pytest.param(experts_gemm(tokens, bits, first), marks=pytest.mark.slow)
+    for tokens in (2, 8, 12, 32, 128, 512, 1024, 8192)
+    for bits in (4, 8, 16)
+    for first in (True, False)
+]
+
+
+def name_of(problem):
+    return "-".join(map(str, (*problem.shape, problem.activation_bits)))
+
+
+@pytest.mark.parametrize("problem", QUICK_PROBLEMS + EXPERTS_PROBLEMS, ids=name_of)
+def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, problem):
+    """The very tallest tiles keep a few values in local memory, but not in the loop over a stage."""
+    plan = HOPPER_BACKEND.choose(problem)
+    main = compile_for(HOPPER, plan, problem)[-1]
+    types = "bf16.bf16" if plan.kernel == "hopper_lanes" else TYPES[problem.activation_bits]
     assert re.search(rf"(mma\.sync|wgmma\.mma_async).*\.{types}", main.asm["ptx"])
     assert main.metadata.shared <= 227 * 1024
     (tmp_path / "main.ptx").write_text(main.asm["ptx"])
     command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "main.ptx", "-o", "main.cubin"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert " 0 bytes spill stores" in log and "Performance Loss" not in log
+    tallest = not problem.experts and plan.block_m > (192 if problem.activation_bits == 16 else 176)
+    assert (tallest or " 0 bytes spill stores" in log) and "Performance Loss" not in log
     command = [knobs.nvidia.cuobjdump.path, "-sass", "main.cubin"]
     sass = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert "MMA" in sass and not re.search(r"LDGSTS.*desc\[UR1\]", sass), "ptxas has lost a cp.async's cache policy"
+    assert not re.search("LDL|STL|R2UR", "".join(sass.split("GMMA")[1:8]))
 
 
 @pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.parametrize(("n", "k"), WEIGHTS)
-def test_any_m_needs_at_most_24_variants(bits, n, k):
+def test_any_m_needs_at_most_16_variants(bits, n, k):
     variants = set()
     for m in range(1, 8193):
         problem = Problem(m, n, k, H100, activation_bits=bits)
@@ -63,7 +85,7 @@ def test_any_m_needs_at_most_24_variants(bits, n, k):
             assert min(grid) >= 1
             compiled = [item for item in arguments.items() if item[0] not in kernel.do_not_specialize]
             variants.add((kernel.__name__, *compiled))
-    assert 2 <= len(variants) <= 24
+    assert 2 <= len(variants) <= 16
 
 
 @pytest.mark.parametrize(("n", "k"), WEIGHTS[:5])
@@ -97,8 +119,8 @@ def test_tiles_that_cannot_work_are_refused():
         HopperLanesPlan(block_m=16, block_n=16, warps=8, share=2)
     with pytest.raises(ValueError, match="does not fit in an SM with K = 65536"):
         HopperWgmmaPlan(block_m=16, fused=True).prepare(Problem(16, 128, 65536, H100))
-    with pytest.raises(ValueError, match="does not fit in an SM with K = 4096 and 16-bit"):
-        HopperWgmmaPlan(block_m=128, block_n=64, interleave=3).prepare(Problem(128, 64, 4096, H100, activation_bits=16))
+    with pytest.raises(ValueError, match="does not fit in an SM with K = 4096 and 8-bit"):
+        HopperWgmmaPlan(block_m=256).prepare(Problem(256, 128, 4096, H100, activation_bits=8))
     with pytest.raises(ValueError, match="takes one weight and 4-bit activations"):
         HopperLanesPlan(block_m=8, block_n=16).prepare(Problem(1, 128, 128, H100, activation_bits=16))
 

@@ -1,0 +1,155 @@
+"""Finds the base of each row of a tile's weights, from its scales.
+
+A block of scales covers 256 of K. Each word of it has two scales of each of a thread's two rows.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mxfp4_mm.backends.hopper.fragments import own_scales
+from mxfp4_mm.backends.hopper.pipeline import (
+    Reader,
+    Writer,
+    advance_reader,
+    advance_writer,
+    await_free,
+    mbarrier,
+    release,
+    sharers_barrier,
+)
+from mxfp4_mm.backends.hopper.ptx import mbarrier_arrive, mbarrier_arrive_after_copies, mbarrier_wait
+from mxfp4_mm.backends.hopper.scheduler import Steps, part_length, part_steps
+from mxfp4_mm.backends.hopper.work import Place, Work, parts_of, warp_column
+from mxfp4_mm.backends.nvidia.decode import reach, row_base
+from mxfp4_mm.backends.nvidia.ptx import (
+    Words,
+    compute,
+    copy_or_zero_async,
+    divide,
+    from_lane,
+    from_lane_xor,
+    in_any_thread,
+    load_shared,
+    opaque,
+    permute_bytes,
+    special_register,
+)
+
+WORDS_AT_ONCE = gl.constexpr(8)  # loads in flight
+
+
+@gluon.jit
+def scale_blocks(steps: Steps, config: tl.constexpr) -> Steps:
+    """The range of blocks that some steps touch."""
+    first = steps.first * config.stage_k >> 8
+    return Steps(first, gl.where(steps.stop > steps.first, steps.stop * config.stage_k + 255 >> 8, first))
+
+
+@gluon.jit
+def stages_of_scales(steps: Steps, config: tl.constexpr) -> tl.tensor:
+    """That each part of a tile's steps gets. Steps shorter than a block may begin within one."""
+    most = part_length(steps, config) * config.stage_k + (256 - config.stage_k)
+    return parts_of(most, config.smem.scale_blocks * 256)
+
+
+@gluon.jit
+def send_scales(
+    shared: tl.tensor, writer: Writer, scales: tl.tensor, n0: tl.tensor, steps: Steps, work: Work, config: tl.constexpr
+) -> Writer:
+    """For the producer. Loads by the consumers would wait behind all its copies, which costs a microsecond a tile."""
+    for index in range(stages_of_scales(steps, config) * config.interleave):
+        thread = opaque(special_register("%tid.x") & 127, writer.filled)  # No registers are left for addresses.
+        chunk, part = divide(index, config.interleave)
+        first, stop = scale_blocks(part_steps(steps, part, config), config)
+        first += chunk * config.smem.scale_blocks
+        await_free(writer, config)
+        i = thread >> 5
+        while i < gl.minimum(stop - first, config.smem.scale_blocks):
+            to = shared + writer.stage * config.smem.stage_bytes + i * (8 * config.block_n) + 16 * (thread & 31)
+            for top in gl.static_range(0, config.block_n, 64):
+                row = n0 + top + (thread & 16) * 2
+                source = scales + ((row >> 5) * (work.k + 255 & -256) + 256 * (first + i) + 16 * (thread & 15))
+                copy_or_zero_async(to + 8 * top, source, row < work.n, False)
+            i = opaque(i, i) + 4  # Unrolled, it would take longer to fetch than to run.
+        mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
+        if config.source == "prepared" and thread == 0:  # in place of the bulk copy
+            mbarrier_arrive(mbarrier(shared, writer.stage, config))
+        writer = advance_writer(writer, config)
+    return writer
+
+
+@gluon.jit
+def larger_halves(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return compute("max.u16x2 $0, $1, $2;", (x, y))
+
+
+@gluon.jit
+def fold_word(largest: Words, word: tl.tensor) -> Words:
+    """The high bytes of each row's `largest` keep its largest bytes so far."""
+    return larger_halves(largest[0], word << 8), larger_halves(largest[1], word)
+
+
+@gluon.jit
+def largest_of_quad(largest: Words) -> Words:
+    both = larger_halves(permute_bytes(largest[0], largest[1], 0x5511), permute_bytes(largest[0], largest[1], 0x7733))
+    for mask in gl.static_range(1, 3):
+        both = larger_halves(both, from_lane_xor(both, mask))
+    return both & 0xFF, both >> 16 & 0xFF
+
+
+@gluon.jit
+def valid_bytes(block: tl.tensor, lane: tl.tensor, k: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """A mask for this lane's word. The padding past the end of K may hold anything."""
+    left = k - 32 * (lane & 3) - 256 * block
+    return gl.where(left > 128, -1, gl.where(left > 0, 0xFFFF, 0)) if config.ragged_k else gl.to_tensor(-1)
+
+
+@gluon.jit
+def in_valid_rows(conditions: Words, place: Place, work: Work) -> tl.tensor:
+    """Whether a condition holds for one of this thread's two rows of the weights, and that row exists."""
+    left = work.n - place.n0 - warp_column(place) - (place.lane >> 2)
+    return conditions[0] & (left > 0) | conditions[1] & (left > 16)
+
+
+@gluon.jit
+def scan_scales(
+    shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, config: tl.constexpr
+) -> tuple[Words, tl.tensor, Reader]:
+    """Takes what `send_scales` sent. Gives the bases, and whether the tile needs the groupwise loop.
+
+    That leaves out scale byte 0, which is what groups of zeros get, and may miss a byte 1 beside it.
+    """
+    own, stages = part_steps(steps, place.part, config), stages_of_scales(steps, config)
+    first, stop = scale_blocks(own, config)
+    words = shared + own_scales(place, config) + 64 * (place.lane & 3)
+    high, low = (gl.to_tensor(0),) * 2, (gl.to_tensor(0),) * 2
+    for chunk in range(stages):
+        mbarrier_wait(mbarrier(shared, reader.stage, config), reader.phase)
+        count = gl.minimum(stop - first, config.smem.scale_blocks)
+        for start in range(0, count, WORDS_AT_ONCE):
+            for i in gl.static_range(WORDS_AT_ONCE):
+                block = gl.minimum(start + i, count - 1)
+                word = load_shared(words + reader.stage * config.smem.stage_bytes + block * (8 * config.block_n), 1)[0]
+                word &= valid_bytes(first + block, place.lane, work.k, config)
+                high, low = fold_word(high, word), fold_word(low, 0x01010100 - word)  # Each byte from 256.
+        high = from_lane(high[0], place.lane), high[1]  # The loads must have ended before the release.
+        release(reader.stage, own.first - stages + chunk, gl.maximum(own.stop, own.first), config)
+        reader, first = advance_reader(reader, config.interleave, config), first + config.smem.scale_blocks
+    bases, groupwise = [row_base(byte, config.decode) for byte in largest_of_quad(high)], gl.to_tensor(False)
+    if config.bits != 16:  # The warps that share stages must take the same loop.
+        least = [256 - byte for byte in largest_of_quad(low)]
+        faint = in_valid_rows([least[j] < reach(bases[j], config.decode)[0] for j in (0, 1)], place, work)
+        groupwise = in_any_thread(faint, sharers_barrier(place, config), 2 * config.block_n)
+    return bases, groupwise, reader
+
+
+@gluon.jit
+def sample_scales(
+    shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, config: tl.constexpr
+) -> Words:
+    """The bases, from the block of scales in a tile's first stage."""
+    words = shared + config.smem.scales + own_scales(place, config) + 64 * (place.lane & 3)
+    word = load_shared(words + reader.stage * config.smem.stage_bytes, 1)[0]
+    word &= valid_bytes(steps.first * config.stage_k >> 8, place.lane, work.k, config)
+    return [row_base(byte, config.decode) for byte in largest_of_quad((word << 8, word))]
