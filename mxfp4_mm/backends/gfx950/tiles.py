@@ -34,6 +34,12 @@ def even_step(k: int, longest: int, unit: int) -> int:
     return unit * ceil_div(k, unit * ceil_div(k, max(unit, longest // unit * unit)))
 
 
+def slice_for(block_m: int, k_warps: int, in_lds: float, longest: int) -> int:
+    """LLVM may read a whole slice of A from LDS at once, so that should take no more than 32 registers."""
+    shortest = 256 if block_m == 16 or in_lds < 1 else 128  # that gives every lane something to load
+    return max(shortest, 128 * k_warps, min(longest, int(8192 * k_warps / (block_m * in_lds))))
+
+
 @functools.cache
 def eight_wave_plan(block_m: int, block_n: int, k: int, bits: int, loaded: float, in_lds: float) -> SharedRowsPlan:
     """For an A of so many bytes an element as it is loaded, and in LDS."""
@@ -42,7 +48,7 @@ def eight_wave_plan(block_m: int, block_n: int, k: int, bits: int, loaded: float
     registers = 96 if block_m == 16 and in_lds < 4 else 88 if loaded < 1 and block_m < 128 else 52  # for a step's loads
     longest = min(3072, registers * 2048 / (block_m * loaded + width / 2), ROWS_LDS_BYTES / (block_m * in_lds))
     # With two slices or more, one's loads are in flight while another is multiplied.
-    slice_k = 128 if tall and bits == 16 else 512 if k_warps == 4 or min(k, longest) >= 1024 else 256
+    slice_k = slice_for(block_m, k_warps, in_lds, 512 if min(k, longest) >= 1024 else 256)
     return SharedRowsPlan(
         block_m=block_m,
         block_n=block_n,
@@ -88,10 +94,10 @@ def float_plan(block_m: int, block_n: int, split_k: int, k: int, bits: int, in_l
     step = even_step(part, longest if part <= longest else min(longest, 2048), 512)
     plan = replace(plan, block_k=step, interleave=plan.interleave and step == plan.block_k)
     if bits == 16 and block_m == 16 and plan.width >= 128:  # Widening a long step would leave memory idle at the end.
-        plan = replace(plan, block_k=min(step, 2**17 // plan.width), slice_k=2**16 // plan.width, interleave=False)
-    return replace(
-        plan, group_lanes=4 if bits == 16 else 2, paced=plan.block_k < part and plan.block_m * plan.width > 512
-    )
+        plan = replace(plan, block_k=min(step, 2**17 // plan.width), interleave=False)
+    if bits == 16:
+        plan = replace(plan, slice_k=slice_for(block_m, plan.k_warps, in_lds, 512), group_lanes=4)
+    return replace(plan, paced=plan.block_k < part and block_m * plan.width > 512)
 
 
 def float_choice(problem: Problem) -> tuple[float, SharedRowsPlan]:

@@ -15,6 +15,7 @@ import mxfp4_mm
 from mxfp4_mm.backends import backend_for
 from mxfp4_mm.backends.gfx950.costs import PIPELINED_COSTS_8
 from mxfp4_mm.backends.gfx950.dot_scaled import gfx950_plain_plan
+from mxfp4_mm.backends.gfx950.shared_rows_plan import shared_rows_plan
 from mxfp4_mm.backends.gfx950.tiles import float_plan, grouped_tile, lds_bytes_an_element
 from mxfp4_mm.cli.inspect_experts import LAYERS, Case
 from mxfp4_mm.emulator import emulate, estimate_call
@@ -57,7 +58,7 @@ def check_a_dense_call(plan, bits, dtype, k, view=lambda a: a):
 
 DENSE_TILES = [
     (mode, block_m, block_n)
-    for mode in ("8", "16", "half")
+    for mode in MODES
     for block_m in (16, 32, 64, 128)[: 3 + (mode == "16")]
     for block_n in (32, 48, 112, 256)[2 * (block_m >= 64) :]
 ]
@@ -67,7 +68,8 @@ DENSE_TILES = [
 def test_every_tile_of_a_dense_call(mode, block_m, block_n):
     (bits, dtype), k = MODES[mode], 12256 if block_m < 64 else 2016  # Full steps, but for the last.
     in_lds = lds_bytes_an_element(Problem(1, 1, k, MI355X, dtype, activation_bits=bits))
-    (launch,) = check_a_dense_call(float_plan(block_m, block_n, 1, k, bits, in_lds), bits, dtype, k)
+    plan = shared_rows_plan(block_m, block_n, k) if bits == 4 else float_plan(block_m, block_n, 1, k, bits, in_lds)
+    (launch,) = check_a_dense_call(plan, bits, dtype, k)
     assert launch.same_step_waits == 0
 
 
@@ -191,7 +193,7 @@ def dense_estimate(m, n, k, bits):
         ("moe-mxfp4-257", 16, 4, 1.45),
         ("moe-mxfp4-257", 128, 4, 1.45),
         ("moe-mxfp4-33", 16, 4, 1.45),
-        ("moe-mxfp4-33", 128, 4, 1.7),
+        ("moe-mxfp4-33", 128, 4, 1.75),
         ("gpt-oss-120b", 1, 16, 1.7),
         ("gpt-oss-120b", 16, 16, 1.45),
         ("gpt-oss-120b", 128, 16, 1.45),
