@@ -5,13 +5,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from scipy.linalg import hadamard
 
 from mxfp4_mm.integrations.checkpoints import read_scheme
+from mxfp4_mm.integrations.checkpoints.rotations import Rotations
 from mxfp4_mm.integrations.checkpoints.scheme import FP8, MXFP4
 
 CHECKPOINTS = Path(__file__).parent.parent / "data" / "checkpoints"
 QUARK, TENSORS, AUTO_ROUND = "quark-w4a4", "compressed-tensors-w4a16", "auto-round-w4a4-moe"
 QUERY, EXPERT = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.experts.3.up_proj"
+ROTATED, V = "compressed-tensors-hadamard32-w4a4", "transform_config.config_groups.v"
 GROUP, GLOBAL = "config_groups.group_0", "global_quant_config"
 FP4 = {"num_bits": 4, "type": "float", "group_size": 32, "dynamic": True}
 QUARK_FP4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0", "is_dynamic": True}
@@ -74,6 +78,18 @@ def test_an_fp8_checkpoint_whose_experts_are_marked_as_mxfp4(inner, outer, bits)
     assert [*map(scheme.storage, names)] == [MXFP4(bits), None, FP8(128, 64)]
 
 
+@pytest.mark.parametrize(
+    ("folder", "unrotated"), [(ROTATED, "lm_head"), ("quark-rotation-w4a4", QUERY[:-6] + "o_proj")]
+)
+def test_the_rotation_of_each_layer(folder, unrotated):
+    rotations = Rotations(read_scheme(config_of(folder)), [str(CHECKPOINTS / folder / "model.safetensors")])
+    matrix = rotations.common([[QUERY], ["model.layers.1.mlp.down_proj"]], 128)
+    torch.testing.assert_close(matrix, torch.tensor(hadamard(32)) / 32**0.5)
+    assert rotations.matrix([unrotated], 128) is None
+    with pytest.raises(ValueError, match=f"{QUERY} and {unrotated} differently"):
+        rotations.common([[QUERY], [unrotated]], 128)
+
+
 def test_a_plain_fp8_checkpoint_is_refused():
     with pytest.raises(ValueError, match="FP8 with no MXFP4"):
         read_scheme(BLOCK_FP8, 16, SimpleNamespace(expert_dtype="fp8"))
@@ -119,11 +135,12 @@ def test_the_most_specific_entry_decides():
         (TENSORS, {f"{GROUP}.weights.actorder": "group"}, "another order"),
         (TENSORS, {f"{GROUP}.format": "dense"}, "not packed"),
         (TENSORS, {f"{GROUP}.output_activations": FP4}, "quantized outputs"),
-        (
-            TENSORS,
-            {"transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}},
-            "rotation at run",
-        ),
+        (QUARK, {"algo_config": {"name": "rotation", "online_config": {"use_input_prescale": True}}}, "prescale"),
+        *((ROTATED, {f"{V}.apply": [{"location": at}]}, f"at ..{at}") for at in ("output", "k_cache", "q_attn")),
+        (ROTATED, {f"{V}.apply": [{"location": "input", "targets": ["Embedding"]}]}, "class Embedding"),
+        (ROTATED, {f"{V}.type": "butterfly"}, "type 'butterfly'"),
+        (ROTATED, {f"{V}.randomize": True}, "permutation"),
+        (ROTATED, {f"{V}.requires_grad": True}, "requires_grad"),
         (TENSORS, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
     ],
 )
@@ -158,6 +175,7 @@ def test_activations_that_we_lack_need_an_override(folder, edits, cause):
         (TENSORS, f"{GROUP}.targets", ["re:*"], "targets .* not a regular expression"),
         (TENSORS, GROUP, {"weights": FP4}, r"config_groups\['group_0'\] .* has no targets"),
         (TENSORS, GROUP, ["Linear"], r"config_groups\['group_0'\] .* must be an object"),
+        (ROTATED, f"{V}.head_dim", "32", "head_dim .* must be a positive integer"),
         (AUTO_ROUND, "extra_config", {"*attn": {}}, "extra_config .* not a regular expression"),
         ("gpt-oss", "modules_to_not_convert", ["*.router"], "modules_to_not_convert .* not a regular expression"),
         ("gpt-oss", "activation_bits", "8", "activation_bits .* must be 4, 8 or 16"),

@@ -26,4 +26,5 @@ def read_scheme(config: Config, activation_bits: int | None = None, model_config
     rules = tuple(format.read_rules({**outer, **config}, override))
     if not any(isinstance(rule.storage, MXFP4) for rule in rules):
         raise refusal("its quantization_config names no MXFP4 layer")
-    return Scheme(format, rules, any(config.get(field) for field in format.cache_fields))
+    rotations = tuple(format.read_rotations(config)) if format.read_rotations else ()
+    return Scheme(format, rules, any(config.get(field) for field in format.cache_fields), rotations)

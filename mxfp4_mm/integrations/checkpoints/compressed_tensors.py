@@ -14,6 +14,8 @@ from mxfp4_mm.integrations.checkpoints.scheme import (
     OVERRIDE,
     Config,
     Format,
+    Layers,
+    Rotation,
     Rule,
     Storage,
     refusal,
@@ -21,16 +23,13 @@ from mxfp4_mm.integrations.checkpoints.scheme import (
 
 PACKED = "mxfp4-pack-quantized"
 FOLDED_LOCATIONS = "weight_input", "weight_output"
+HADAMARD_TYPES, MATRIX_TYPE = ("hadamard", "random-hadamard"), "random-matrix"
 SPEC_FIELDS = "num_bits", "type", "strategy", "group_size", "symmetric", "dynamic"
 # compressed-tensors raises on a status that it does not know, and quotes it. A missing tensor it only reports.
 OURS_ONLY = "load with mxfp4_mm.from_pretrained"
 
 
 def read_rules(config: Config, override: int | None) -> Iterator[Rule]:
-    for name, transform in fields.sections(fields.section(config, "transform_config"), "config_groups").items():
-        locations = [fields.as_section("apply", use).get("location") for use in fields.as_list(transform.get("apply"))]
-        if not locations or any(location not in FOLDED_LOCATIONS for location in locations):
-            raise refusal(f"it needs a rotation at run time ({name!r} of transform_config in its quantization_config)")
     if fields.section(config, "sparsity_config").get("format", "dense") != "dense":
         raise refusal("its weights are stored sparse (sparsity_config in its quantization_config)")
     fields.refuse_any(config, moe_sparsity_config="pruned experts")
@@ -45,6 +44,34 @@ def read_rules(config: Config, override: int | None) -> Iterator[Rule]:
     # A layer's own name outranks a pattern, and a pattern outranks a class.
     for name in sorted(stored, key=lambda name: (name[:1].isupper(), name.startswith("re:"), name)):
         yield Rule(target("targets", name), stored[name])
+
+
+def read_rotations(config: Config) -> Iterator[Rotation]:
+    for name, group in fields.sections(fields.section(config, "transform_config"), "config_groups").items():
+        where = f"({name!r} of transform_config in its quantization_config)"
+        uses = [fields.as_section("apply", use) for use in fields.as_list(group.get("apply"))]
+        online = [use for use in uses if use.get("location") not in FOLDED_LOCATIONS]
+        if uses and not online:
+            continue
+        if (locations := [use.get("location") for use in online]) != ["input"]:
+            raise refusal(f"it needs a rotation at run time at {locations}, and we apply one at 'input' {where}")
+        [use], kind = online, group.get("type")
+        if kind not in (*HADAMARD_TYPES, MATRIX_TYPE):
+            raise refusal(f"it needs a rotation at run time of the type {kind!r} {where}")
+        fields.refuse_any(group, randomize="a permutation at run time", requires_grad="its weights rotated at run time")
+        if not (targets := fields.names(use, "targets")):
+            raise fields.wrong(f"transform_config[{name!r}]", "has no targets")
+        if classes := {each for each in (*targets, *fields.names(use, "ignore")) if each[:1].isupper()} - {"Linear"}:
+            raise refusal(f"it picks the layers to rotate by the class {min(classes)} {where}")
+        layers = [Layers.of([target(key, each) for each in fields.names(use, key)]) for key in ("targets", "ignore")]
+        tensor, is_hadamard = rotation_tensor(name), kind in HADAMARD_TYPES
+        # The layers share a matrix, which is saved under the name of one. Other types store an inverse as applied.
+        shared, transposed = re.compile(rf"\.{re.escape(tensor)}$"), is_hadamard and bool(use.get("inverse"))
+        yield Rotation(layers[0], layers[1], fields.size(group, "head_dim"), tensor, shared, is_hadamard, transposed)
+
+
+def rotation_tensor(group: str) -> str:
+    return f"{group}_input.weight"
 
 
 def target(field: str, name: str) -> str | re.Pattern[str]:
@@ -92,6 +119,7 @@ def activation_bits(name: str, inputs: Config) -> int:
 FORMAT = Format(
     "compressed-tensors",
     read_rules,
+    read_rotations,
     codes="weight_packed",
     unused=(
         "weight_shape",

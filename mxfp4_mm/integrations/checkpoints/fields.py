@@ -52,6 +52,13 @@ def fp8_blocks(config: Config, field: str) -> FP8:
     return FP8(*sizes)
 
 
+def size(config: Config, field: str) -> int | None:
+    value = config.get(field)
+    if value is not None and (type(value) is not int or value < 1):
+        raise wrong(field, f"must be a positive integer or null, got {value!r}")
+    return value
+
+
 def refuse_any(config: Config, **features: str) -> None:
     for field, feature in features.items():
         if config.get(field):

@@ -14,20 +14,21 @@ from mxfp4_mm.integrations.checkpoints.scheme import (
     OVERRIDE,
     Config,
     Format,
+    Layers,
+    Rotation,
     Rule,
     Storage,
     refusal,
 )
 
-# The algorithms that end up in the weights and leave nothing to do at run time.
-FOLDED_ALGORITHMS = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth", "rotation")
+# The algorithms that end up in the weights, and leave nothing to do at run time but to rotate some inputs.
+ALGORITHMS = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth", "rotation")
 SPEC_FIELDS = "dtype", "qscheme", "group_size", "ch_axis", "scale_format", "scale_calculation_mode", "is_dynamic"
-CACHE = "kv_cache_quant_config"
+CACHE, ROTATED = "kv_cache_quant_config", "online_rotation_layers"
+SHARED_ROTATION = re.compile(r"(^|\.)shared_input_rotation_\d+$")
 
 
 def read_rules(config: Config, override: int | None) -> Iterator[Rule]:
-    for algorithm in fields.as_list(config.get("algo_config")):
-        check_folded(fields.as_section("algo_config", algorithm))
     stored_as = fields.section(config, "export").get("weight_format", "real_quantized")
     if stored_as != "real_quantized":
         raise refusal(f"its weights are not packed: weight_format is {stored_as!r}, not 'real_quantized'")
@@ -48,11 +49,20 @@ def read_rules(config: Config, override: int | None) -> Iterator[Rule]:
     yield rule(EVERY_LAYER, "*", fields.section(config, "global_quant_config"))
 
 
-def check_folded(algorithm: Config) -> None:
-    if algorithm.get("name") not in FOLDED_ALGORITHMS:
-        raise refusal(f"it needs the transform {algorithm.get('name')!r} (algo_config in its quantization_config)")
-    online = "a rotation at run time"
-    fields.refuse_any(algorithm, online_r1_rotation=online, r3=online, r4=online)
+def read_rotations(config: Config) -> Iterator[Rotation]:
+    for entry in fields.as_list(config.get("algo_config")):
+        algorithm = fields.as_section("algo_config", entry)
+        if algorithm.get("name") not in ALGORITHMS:
+            raise refusal(f"it needs the transform {algorithm.get('name')!r} (algo_config in its quantization_config)")
+        online = fields.section(algorithm, "online_config")
+        fields.refuse_any(algorithm, r3="a rotation of queries and keys at run time")
+        fields.refuse_any(online, use_input_prescale="its inputs scaled before they are rotated")
+        if layers := fields.names(online, ROTATED):
+            size, is_hadamard = fields.size(algorithm, "rotation_size"), not algorithm.get("trainable")
+            yield Rotation(Layers.of(layers), Layers(), size, "input_rotation", SHARED_ROTATION, is_hadamard)
+        else:
+            unlisted = f"a rotation at run time, and has no {ROTATED} to say where"
+            fields.refuse_any(algorithm, online_r1_rotation=unlisted, r4=unlisted)
 
 
 def glob(field: str, pattern: str) -> str | re.Pattern[str]:
@@ -113,6 +123,7 @@ def spellings(owner: str, part: str) -> tuple[str, ...]:
 FORMAT = Format(
     "quark",
     read_rules,
+    read_rotations,
     scales=spellings("weight", "scale"),
     unused=tuple(
         name
@@ -120,6 +131,6 @@ FORMAT = Format(
         for part in ("scale", "zero_point")
         for name in spellings(owner, part)
     ),
-    layer_fields=("exclude", "layer_quant_config"),
+    layer_fields=("exclude", "layer_quant_config", ROTATED),
     cache_fields=(CACHE, "softmax_quant_spec"),
 )

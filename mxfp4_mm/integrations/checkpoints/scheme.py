@@ -2,9 +2,9 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 Config = Mapping[str, Any]
 
@@ -41,12 +41,42 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Layers:
+    """Some layers, by their names or by patterns."""
+
+    names: frozenset[str] = frozenset()
+    patterns: tuple[re.Pattern[str], ...] = ()
+
+    @classmethod
+    def of(cls, targets: Sequence[str | re.Pattern[str]]) -> Self:
+        names = frozenset(target for target in targets if isinstance(target, str))
+        return cls(names, tuple(target for target in targets if not isinstance(target, str)))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names or any(pattern.match(name) for pattern in self.patterns)
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """Each block of these layers' inputs is multiplied by a stored matrix, before it is rounded."""
+
+    targets: Layers
+    ignore: Layers
+    size: int | None  # of a block. None is all of a layer's inputs.
+    tensor: str  # What follows a layer's name in the key of its own matrix.
+    shared: re.Pattern[str]  # Finds the keys of the matrices that serve the layers that have none of their own.
+    is_hadamard: bool  # Stored as 1 and -1, to be divided by the root of its size.
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
 class Format:
     """One `quant_method`. The names of tensors are those that follow a linear layer's own name."""
 
     method: str
     # From the quantization_config, and the activation bits that replace its own, if any. The first match decides.
     read_rules: Callable[[Config, int | None], Iterable[Rule]]
+    read_rotations: Callable[[Config], Iterable[Rotation]] | None = None
     codes: str = "weight"  # of MXFP4. FP8's are always `weight`.
     scales: tuple[str, ...] = ("weight_scale",)
     unused: tuple[str, ...] = ()  # Calibrated scales: we scale activations as they come, and leave the cache alone.
@@ -62,6 +92,7 @@ class Scheme:
     format: Format
     rules: tuple[Rule, ...]
     has_cache_scales: bool
+    rotations: tuple[Rotation, ...]
 
     @functools.cached_property
     def _named(self) -> dict[str, int]:
@@ -87,3 +118,19 @@ class Scheme:
         """The mode of a layer, or None if it is not MXFP4."""
         storage = self.storage(name)
         return storage.activation_bits if isinstance(storage, MXFP4) else None
+
+    def rotation(self, *names: str) -> Rotation | None:
+        """What rotates the input of a linear layer, quantized or not, that has these names."""
+        found = [
+            rotation
+            for rotation in self.rotations
+            if any(name in rotation.targets for name in names) and not any(name in rotation.ignore for name in names)
+        ]
+        if found[1:]:
+            raise refusal(f"it rotates the input of {names[0]} more than once")
+        return found[0] if found else None
+
+    def rotation_stored_in(self, key: str) -> Rotation | None:
+        """The rotation whose matrix a tensor is."""
+        found = (each for each in self.rotations if key.endswith(f".{each.tensor}") or each.shared.search(key))
+        return next(found, None)

@@ -52,6 +52,8 @@ def check_servable(scheme: Scheme) -> None:
     advice = "Serve it without --quantization mxfp4_mm, or load it with mxfp4_mm.from_pretrained"
     if any(isinstance(rule.storage, FP8) for rule in scheme.rules):
         raise refusal(f"it has FP8 layers beside its MXFP4 ones, which the vLLM plugin does not serve. {advice}")
+    if scheme.rotations:
+        raise refusal(f"it needs a rotation at run time, which the vLLM plugin does not apply. {advice}")
     if scheme.has_cache_scales:
         raise refusal(f"it has scales for a quantized KV cache, which the vLLM plugin does not serve. {advice}")
 
