@@ -19,6 +19,7 @@ from mxfp4_mm.nn.layout import Layout, interleave
 from mxfp4_mm.nn.module import PackedModule, Slot, checked_size
 from mxfp4_mm.nn.parameters import PackedParameter, plain
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES, quantize
+from mxfp4_mm.nn.rotation import own_rotation, rotate, rotated_weight
 from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
 
@@ -28,8 +29,9 @@ class MXFP4Linear(PackedModule, nn.Linear):
     It holds only the shuffled weights. Its state_dict holds plain ones: `weight` [N, K/2] and `weight_scale` [N, K/32].
     """
 
-    _keys, _biases = ("weight", "weight_scale"), ("bias",)
+    _keys, _biases, _rotations = ("weight", "weight_scale"), ("bias",), ("rotation",)
     weight_scale: torch.Tensor
+    rotation: torch.Tensor | None
     bias: nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
@@ -41,33 +43,45 @@ class MXFP4Linear(PackedModule, nn.Linear):
         dtype: torch.dtype | None = torch.bfloat16,
         *,
         activation_bits: int = 16,
+        rotation: torch.Tensor | None = None,
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a float weight.
         self.in_features = checked_size("in_features", in_features, grouped=True)
         self.out_features = checked_size("out_features", out_features)
         self.activation_bits = activation_bits
         self._allocate([(self.out_features,)] if bias else None, device, dtype)
+        self.rotation = rotation
 
     @classmethod
     def from_packed(
-        cls, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None = None, *, activation_bits: int = 16
+        cls,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        activation_bits: int = 16,
+        rotation: torch.Tensor | None = None,
     ) -> Self:
         """A layer from a checkpoint's tensors: codes [N, K/2] or [N, K/32, 16], and scales [N, K/32]."""
         codes, scales = plain_pair(plain(codes), plain(scales), rank=2)
         layer = cls(2 * codes.shape[1], len(codes), bias=False, device="meta", activation_bits=activation_bits)
         layer._copy_bias("bias", "bias", bias, (len(codes),), codes.device)
         layer.weight, layer.weight_scale = codes, scales  # type: ignore[misc]
+        layer.rotation = rotation
         return layer
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 16) -> Self:
-        """Quantize a linear layer, on its device. The layer is left as it is."""
+    def from_linear(cls, linear: nn.Linear, *, activation_bits: int = 16, rotation: torch.Tensor | None = None) -> Self:
+        """Quantize a linear layer, on its device, with its weights rotated to match. The layer is left as it is."""
         if not isinstance(linear, nn.Linear) or isinstance(linear, MXFP4Linear):
             raise TypeError(f"linear must be a torch.nn.Linear with float weights, got {type(linear).__name__}")
         checked_size("linear.in_features", linear.in_features, grouped=True)
         check_dtype("linear.weight", linear.weight, FLOAT_DTYPES)
         activation_bits = checked_bits(activation_bits)
-        layer = cls.from_packed(*quantize(linear.weight), linear.bias, activation_bits=activation_bits)
+        weight: torch.Tensor = linear.weight
+        if rotation is not None:
+            weight = rotated_weight(weight, own_rotation("rotation", rotation, linear.in_features, weight.device))
+        layer = cls.from_packed(*quantize(weight), linear.bias, activation_bits=activation_bits, rotation=rotation)
         layer._dtype = linear.weight.dtype
         return layer
 
@@ -81,6 +95,9 @@ class MXFP4Linear(PackedModule, nn.Linear):
         if key == "weight":
             return Slot(Layout(scales=False), (n, k // 2), "_codes")
         return Slot(Layout(scales=True), (n, k // GROUP_SIZE), "_scales")
+
+    def _input_width(self, rotation_key: str) -> int:
+        return self.in_features
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -97,11 +114,12 @@ class MXFP4Linear(PackedModule, nn.Linear):
             raise ValueError(f"weight and weight_scale must be on one device, got {codes.device} and {scales.device}")
         if bias is not None and bias.dtype == torch.float32 and autocast_dtype(bias) is None:
             raise TypeError("the layer's bias is float32: call .to(torch.bfloat16) or .half(), and pass x likewise")
-        return shuffled_linear(x, codes, scales, self.out_features, self.in_features, bias, self.activation_bits)
+        n, k = self.out_features, self.in_features
+        return shuffled_linear(x, codes, scales, n, k, bias, self.activation_bits, self._rotation("rotation"))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, activation_bits={self.activation_bits}"
+        return f"{sizes}, bias={self.bias is not None}, activation_bits={self.activation_bits}{self._rotations_repr()}"
 
 
 @dataclass(frozen=True)
@@ -136,6 +154,8 @@ class SwiGLU:
 
 Gate = Callable[[torch.Tensor], torch.Tensor]  # Any other: [rows, 2I] to [rows, I], each row by itself.
 PLAIN_GATE = SwiGLU()
+# One for both inputs of the experts, or those of gate_up and of down.
+Rotations = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
 
 
 def is_in_halves(gate: SwiGLU | Gate) -> bool:
@@ -151,6 +171,9 @@ class MXFP4Experts(PackedModule):
 
     _keys = ("gate_up_proj_blocks", "gate_up_proj_scales", "down_proj_blocks", "down_proj_scales")
     _biases = ("gate_up_proj_bias", "down_proj_bias")
+    _rotations = ("gate_up_proj_rotation", "down_proj_rotation")
+    gate_up_proj_rotation: torch.Tensor | None
+    down_proj_rotation: torch.Tensor | None
     gate_up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
 
@@ -165,6 +188,7 @@ class MXFP4Experts(PackedModule):
         *,
         gate: SwiGLU | Gate = PLAIN_GATE,
         activation_bits: int,
+        rotation: Rotations = None,
     ) -> None:
         super().__init__()
         self.num_experts = e = checked_size("num_experts", num_experts)
@@ -176,6 +200,7 @@ class MXFP4Experts(PackedModule):
             raise ValueError(f"hidden_size and intermediate_size must be positive, got {h} and {i}")
         self.gate, self.activation_bits = gate, activation_bits
         self._allocate([(e, 2 * i), (e, h)] if bias else None, device, dtype)
+        self._set_rotations(rotation)
 
     @classmethod
     def from_packed(
@@ -189,6 +214,7 @@ class MXFP4Experts(PackedModule):
         *,
         gate: SwiGLU | Gate = PLAIN_GATE,
         activation_bits: int,
+        rotation: Rotations = None,
     ) -> Self:
         """A layer from a checkpoint's stacks: gate_up of [E, 2I, H] elements and down of [E, H, I]."""
         e, n, width = plain_codes("gate_up_codes", plain(gate_up_codes), rank=3).shape
@@ -205,7 +231,17 @@ class MXFP4Experts(PackedModule):
             if tensor.device != device:
                 raise ValueError(f"{name} must be on the same device as gate_up_codes, {device}, got {tensor.device}")
             setattr(layer, key, checked)
+        layer._set_rotations(rotation)
         return layer
+
+    def _set_rotations(self, rotation: Rotations) -> None:
+        pair = rotation if isinstance(rotation, tuple | list) else (rotation, rotation)
+        if len(pair) != 2:
+            raise ValueError(f"rotation must be a tensor, or a pair for gate_up and down, got {len(pair)} items")
+        self.gate_up_proj_rotation, self.down_proj_rotation = pair
+
+    def _input_width(self, rotation_key: str) -> int:
+        return self.hidden_size if rotation_key.startswith("gate_up") else self.intermediate_size
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gate":
@@ -250,18 +286,29 @@ class MXFP4Experts(PackedModule):
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k] and [T, k] to a new [T, H]. An id of -1 adds nothing; any other bad id makes its row NaN."""
         operands, inner, bits = self._operands(x, topk_ids, topk_weights), self.intermediate_size, self.activation_bits
-        if not isinstance(self.gate, SwiGLU):
-            operands = second_half(operands, self.gate(run_experts(first_half(operands), inner, None, bits)))
-        return run_experts(operands, inner, self._kernel_gate(), bits)
+        if (rotation := self._rotation("gate_up_proj_rotation")) is not None:
+            operands = operands._replace(x=rotate(operands.x, rotation))
+        if self._is_one_call():
+            return run_experts(operands, inner, self._kernel_gate(), bits)
+        middle = run_experts(first_half(operands), inner, self._kernel_gate(), bits)
+        operands = second_half(operands, middle if isinstance(self.gate, SwiGLU) else self.gate(middle))
+        operands = operands._replace(x=rotate(operands.x, self._rotation("down_proj_rotation")))
+        return run_experts(operands, inner, None, bits)
 
-    def _calls(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> list[ExpertOperands]:
-        """The operands of each call that `forward` makes, to compile for. The gate's result is left uninitialised."""
-        operands = self._operands(x, ids, weights)
-        if isinstance(self.gate, SwiGLU):
-            return [operands]
-        return [first_half(operands), second_half(operands, x.new_empty(ids.numel(), self.intermediate_size))]
+    def _is_one_call(self) -> bool:
+        return isinstance(self.gate, SwiGLU) and self._rotation("down_proj_rotation") is None
+
+    def _calls(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> list[tuple[ExpertOperands, GateConstants | None]]:
+        """Each call that `forward` makes, to compile for. The gate's result is left uninitialised."""
+        operands, gate = self._operands(x, ids, weights), self._kernel_gate()
+        if self._is_one_call():
+            return [(operands, gate)]
+        gated = x.new_empty(ids.numel(), self.intermediate_size)
+        return [(first_half(operands), gate), (second_half(operands, gated), None)]
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "gate", "activation_bits"
         bias = self.gate_up_proj_bias is not None or self.down_proj_bias is not None
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names) + f", bias={bias}"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names) + f", bias={bias}{self._rotations_repr()}"

@@ -15,6 +15,7 @@ from mxfp4_mm.nn.compilers import Request, compiling
 from mxfp4_mm.nn.experts_op import MAX_TOP_K
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.module import checked_size
+from mxfp4_mm.nn.rotation import rotation_runner
 from mxfp4_mm.runtime.compat import active_driver
 from mxfp4_mm.runtime.dispatch import Dispatcher, Site
 from mxfp4_mm.runtime.program import tensor_types
@@ -34,7 +35,15 @@ def token_counts(max_tokens: int) -> list[int]:
     return sorted((m for m in counts if m <= max_tokens), reverse=True)
 
 
+def prepare_rotations(layer: MXFP4Linear | MXFP4Experts, dtype: torch.dtype, dispatcher: Dispatcher) -> None:
+    """One variant serves any number of rows."""
+    for rotation in map(layer._rotation, layer._rotations):
+        if rotation is not None:
+            rotation_runner(dispatcher, rotation.shape, dtype, len(rotation), rotation.device)
+
+
 def prepare_linear(layer: MXFP4Linear, dtype: torch.dtype, dispatcher: Dispatcher, m: int) -> None:
+    prepare_rotations(layer, dtype, dispatcher)
     n, k, bits, device = layer.out_features, layer.in_features, layer.activation_bits, layer.weight_scale.device
     aligned = True, None if layer.bias is None else layer.bias.dtype != dtype or layer.bias.data_ptr() % 16 == 0
     dispatcher.runner(torch.Size((m, k)), (k, 1), dtype, device, aligned, n, bits, None, active_driver())
@@ -50,10 +59,10 @@ def experts_job(layer: MXFP4Experts, dtype: torch.dtype, top_k: int) -> Job:
             calls += layer._calls(x, empty(top_k, dtype=ids), empty(top_k, dtype=weights))
 
     def prepare(dispatcher: Dispatcher, m: int) -> None:
-        for call in calls:
+        prepare_rotations(layer, dtype, dispatcher)
+        for call, gate in calls:
             operands = call._replace(ids=call.ids.expand(m, top_k))
-            gate, bits = layer._kernel_gate(), layer.activation_bits
-            dispatcher.experts(operands, layer.intermediate_size, gate, bits, dry_run=True)
+            dispatcher.experts(operands, layer.intermediate_size, gate, layer.activation_bits, dry_run=True)
 
     return prepare
 
@@ -65,10 +74,9 @@ class Survey:
         self.dispatcher = Dispatcher(gemm.backend_for, self.note)
         self.requests: dict[Hashable, Request] = {}
 
-    def note(
-        self, schedule: Schedule, operands: Mapping[str, TensorType], _: object, dtype: torch.dtype, *where: Any
-    ) -> Any:
-        types, device = tensor_types(schedule, operands, dtype), where[0]
+    def note(self, schedule: Schedule, operands: Mapping[str, TensorType], *others: Any) -> Any:
+        shape, dtype, device, _ = others
+        types = tensor_types(schedule, operands, shape, dtype)
         for step in schedule.steps:
             if isinstance(step, Launch):
                 kinds, arguments = tuple(map(types.__getitem__, step.tensors)), step.arguments | free_arguments(step)

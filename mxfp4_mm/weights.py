@@ -35,12 +35,20 @@ def pack(codes: torch.Tensor, scales: torch.Tensor) -> PackedWeight:
 
 
 def linear(
-    x: torch.Tensor, packed: PackedWeight, bias: torch.Tensor | None = None, *, activation_bits: int = 16
+    x: torch.Tensor,
+    packed: PackedWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    activation_bits: int = 16,
+    rotation: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """x @ weight.T + bias, with x left at 16 bits or rounded to 8 or 4: [..., K] to a new [..., N]. For inference."""
+    """x @ weight.T + bias, with x left at 16 bits or rounded to 8 or 4: [..., K] to a new [..., N].
+
+    With a `rotation` [n, n], each block of n inputs is first multiplied by it.
+    """
     if not isinstance(packed, PackedWeight):
         raise TypeError(f"packed must be the result of mxfp4_mm.pack(codes, scales), got {type(packed).__name__}")
     if type(activation_bits) is not int or activation_bits not in ACTIVATION_BITS:
         activation_bits = checked_bits(activation_bits)
     n, k = packed.shape
-    return shuffled_linear(x, packed._codes, packed._scales, n, k, bias, activation_bits)
+    return shuffled_linear(x, packed._codes, packed._scales, n, k, bias, activation_bits, rotation)

@@ -83,9 +83,9 @@ def test_private_attributes_of_torchs_objects_are_in_that_module_too():
             if (name := name or getattr(node, "attr", None) or getattr(node, "id", None)) in private:
                 found.setdefault(path.relative_to(PACKAGE).as_posix(), set()).add(name)
     assert found.pop("runtime/compat.py") >= {"_is_param", "_make_wrapper_subclass", "_schema", "_forward_hooks"}
-    # A layer overrides three of Module's methods, and every call reads _parameters, as the public route is too slow.
+    # A layer overrides three of Module's methods, and every call reads its tensors past the slow public route.
     overridden = {"_apply", "_save_to_state_dict", "_load_from_state_dict"}
-    assert found == {"nn/module.py": {*overridden, "_parameters"}, "layer.py": {"_parameters"}}
+    assert found == {"nn/module.py": {*overridden, "_parameters", "_buffers"}, "layer.py": {"_parameters"}}
 
 
 @pytest.mark.parametrize("absent", ["mxfp4_mm.backends.(hopper|gfx950|portable)|transformers|vllm"])

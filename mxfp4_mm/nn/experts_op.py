@@ -70,10 +70,10 @@ def experts_op(
     gate: Sequence[float] | None,
     activation_bits: int,
 ) -> torch.Tensor:
-    """Both stacks with SwiGLU's constants, or one alone. A saved graph can pass it anything, so it checks them too."""
+    """One stack, or both with SwiGLU's constants. A saved graph can pass it anything, so it checks them too."""
     stacks = [stack for stack in (up, down) if stack is not None]
-    if len(stacks) != (1 if gate is None else 2) or any(stack.ndim != 3 for stack in stacks):
-        raise ValueError("up and down must have three dimensions, and come both with a gate or one alone")
+    if (len(stacks) != 1 if gate is None else up is None) or any(stack.ndim != 3 for stack in stacks):
+        raise ValueError("up and down must have three dimensions. A gate needs up, and both stacks need a gate")
     e, h, i = sizes_of(up, down)
     if h % GROUP_SIZE or i % GROUP_SIZE or not (h and i and 1 <= e <= MAX_EXPERTS):
         raise ValueError(f"H and I must be multiples of 32 and E at most {MAX_EXPERTS}, got {h}, {i} and {e}")
@@ -95,8 +95,10 @@ def check_stack(name: str, stack: Any, shape: tuple[int, ...], device: torch.dev
 
 @experts_op.register_fake
 def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stacks: Any) -> torch.Tensor:
-    up, _, _, down, *_ = stacks
-    return x.new_empty(ids.numel(), up.shape[1]) if down is None else x.new_empty(ids.shape[0], down.shape[1])
+    up, _, _, down, _, _, gate, _ = stacks
+    if down is None:
+        return x.new_empty(ids.numel(), up.shape[1] if gate is None else up.shape[1] // 2)
+    return x.new_empty(ids.shape[0], down.shape[1])
 
 
 experts_op.register_autograd(backward, setup_context=remember_shapes)

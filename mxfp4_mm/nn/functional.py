@@ -8,11 +8,19 @@ from mxfp4_mm.formats.validate import check_dtype, check_tensor
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, autocast, autocast_dtype, needs_operator
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.op import linear_op
+from mxfp4_mm.nn.rotation import rotate
 from mxfp4_mm.runtime.problem import Operands
 
 
 def shuffled_linear(
-    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, n: int, k: int, bias: torch.Tensor | None, bits: int
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    n: int,
+    k: int,
+    bias: torch.Tensor | None,
+    bits: int,
+    rotation: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`linear`, for weights that `pack` has checked and shuffled."""
     if isinstance(x, torch.Tensor) and (dtype := autocast_dtype(x)) is not None:
@@ -26,6 +34,8 @@ def shuffled_linear(
     if bias is not None:
         check_tensor("bias", bias, (x.dtype,), (n,), device)
         bias = bias.contiguous()
+    if rotation is not None:
+        x = rotate(x, rotation)
 
     wants_grad = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
     if not (wants_grad or needs_operator(x)):

@@ -14,6 +14,7 @@ from mxfp4_mm.nn.activations import checked_bits
 from mxfp4_mm.nn.layout import Layout
 from mxfp4_mm.nn.parameters import PackedParameter, plain
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES
+from mxfp4_mm.nn.rotation import own_rotation
 
 # What the first release's pickles leave out, as it had no choice of either.
 FIRST_RELEASE = {"activation_bits": 4, "_dtype": torch.bfloat16}
@@ -42,9 +43,13 @@ class PackedModule(nn.Module):
     _dtype: torch.dtype
     _keys: tuple[str, ...]  # of the codes and scales
     _biases: tuple[str, ...]
+    _rotations: tuple[str, ...]  # float32 buffers, or None
     _is_hf_initialized = True  # transformers resets any nn.Linear without this mark.
 
     def _slot(self, key: str) -> Slot:
+        raise NotImplementedError
+
+    def _input_width(self, rotation_key: str) -> int:
         raise NotImplementedError
 
     def _allocate(
@@ -60,6 +65,8 @@ class PackedModule(nn.Module):
             layout, shape, _ = self._slot(key)
             zeros = torch.zeros(layout.packed_shape(shape), dtype=torch.uint8, device=device)
             self.register_parameter(key, PackedParameter.wrap(zeros, layout, shape))  # type: ignore[arg-type]
+        for key in self._rotations:
+            self.register_buffer(key, None)
 
     def _copy_bias(
         self, key: str, name: str, bias: torch.Tensor | None, shape: tuple[int, ...], device: torch.device
@@ -72,6 +79,15 @@ class PackedModule(nn.Module):
     def _bias(self, key: str) -> Any:
         parameters = self._parameters
         return parameters[key] if key in parameters else getattr(self, key)  # A parametrization moves it.
+
+    def _rotation(self, key: str) -> torch.Tensor | None:
+        return self._buffers[key]
+
+    def _own_rotation(self, key: str, name: str, rotation: torch.Tensor) -> torch.Tensor:
+        return own_rotation(name, rotation, self._input_width(key), getattr(self, self._keys[1]).device)
+
+    def _rotations_repr(self) -> str:
+        return "".join(f", {key}={len(held)}" for key in self._rotations if (held := self._rotation(key)) is not None)
 
     def _float_dtype(self) -> torch.dtype:
         """The dtype that the layer expects of its input."""
@@ -103,6 +119,8 @@ class PackedModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation_bits":
             value = checked_bits(value)
+        if name in self._rotations and value is not None:
+            value = self._own_rotation(name, name, value)
         if name not in self._keys:
             super().__setattr__(name, value)
             return
@@ -131,8 +149,12 @@ class PackedModule(nn.Module):
         """nn.Module would swap the parameters' contents, which it cannot once torch.compile has seen them."""
         for key in self._keys:
             self._packed(key)  # Packs what accelerate has loaded: it ends by moving the model.
+        rotations = {key: rotation for key in self._rotations if (rotation := self._rotation(key)) is not None}
         with self._without_packed() as hidden:
             super()._apply(fn, recurse)
+            for key, rotation in rotations.items():  # Rounded, it would no longer match the weights.
+                if (moved := getattr(self, key)).dtype != rotation.dtype:
+                    self._buffers[key] = rotation.to(moved.device)
             for key, old in hidden.items():
                 if (packed := fn(old.packed).to(torch.uint8)) is not old.packed:  # Module.type casts integers too.
                     hidden[key] = old.wrap(packed, old.packing, old.shape)
@@ -164,6 +186,15 @@ class PackedModule(nn.Module):
                     state_dict[name] = self._checked(key, name, state_dict[name])
                 except (TypeError, ValueError) as error:
                     causes.append(str(error))
+        for key in self._rotations:  # The layer takes one that it lacks, as its weights are of no use without it.
+            if (name := prefix + key) in state_dict:
+                try:
+                    rotation, held = self._own_rotation(key, name, state_dict[name]), self._rotation(key)
+                except (TypeError, ValueError) as error:
+                    error_msgs.append(str(error))
+                    del state_dict[name]
+                else:
+                    self._buffers[key] = held if held is not None and held.shape == rotation.shape else rotation
         report = missing_keys, unexpected_keys, error_msgs
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *report)
         if error_msgs[earlier:]:  # Otherwise a load hook has mended the tensor.
@@ -177,7 +208,7 @@ class PackedModule(nn.Module):
         return state | {"_parameters": parameters, "_buffers": state["_buffers"] | packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(FIRST_RELEASE | state)
+        super().__setstate__(FIRST_RELEASE | state | {"_buffers": dict.fromkeys(self._rotations) | state["_buffers"]})
         for key in self._keys:
             layout, shape, name = self._slot(key)
             self._parameters[key] = PackedParameter.wrap(self.get_buffer(name), layout, shape)  # type: ignore[assignment]

@@ -103,12 +103,13 @@ class Dispatcher:
         self.site = functools.cache(self.describe_site)
         self.runner = functools.lru_cache(maxsize=8192)(self.prepare_dense)
         self.experts_runner = functools.lru_cache(maxsize=8192)(self.prepare_experts)
+        self.pass_runner = functools.lru_cache(maxsize=8192)(self.prepare_pass)
         # For all of a call but its M: its families by their plans, and by the M that plans were chosen for.
         self.families = functools.lru_cache(maxsize=1024)(lambda *key: dict[object, Family]())
 
     def forget(self) -> None:
         """Choose every plan anew."""
-        for cached in (self.runner, self.experts_runner, self.families):
+        for cached in (self.runner, self.experts_runner, self.pass_runner, self.families):
             cached.cache_clear()
 
     def __call__(
@@ -135,8 +136,8 @@ class Dispatcher:
     ) -> torch.Tensor:
         """A layer of experts, [T, H], for operands that the caller has validated. A dry run compiles, and returns x.
 
-        A gate that the kernels lack runs between two calls, each with no `gate` and one stack. With gate_up alone the
-        result is [T * k, 2I], and unwritten for a pair with no expert. With down alone, x is [T * k, I].
+        A gate that the kernels lack, or a rotation, runs between two calls with one stack each. gate_up alone gives
+        [T * k, 2I], or [T * k, I] with a `gate`, unwritten for a pair with no expert. With down alone, x is [T * k, I].
         """
         x, ids, weights, up, _, up_bias, down, _, down_bias = operands
         dtypes = x.dtype, ids.dtype, weights.dtype
@@ -204,7 +205,7 @@ class Dispatcher:
     ) -> Runner:
         site, (tokens, top_k), (experts, hidden, intermediate) = self.site(device, active), routing, layer
         m, dtype = tokens * top_k, dtypes[0]
-        shape = (tokens, hidden) if stacks[1] else (m, 2 * intermediate)
+        shape = (tokens, hidden) if stacks[1] else (m, intermediate if gate else 2 * intermediate)
         if not m:
             return lambda operands: operands.x.new_zeros(shape)
         if (size := hidden * intermediate) > limits.MAX_BYTES:
@@ -229,6 +230,27 @@ class Dispatcher:
         split, others = ceil_div(tokens, 2), (layer, stacks, dtypes, aligned, gate, bits, device, active)
         first, second = (self.experts_runner((count, top_k), *others) for count in (split, tokens - split))
         return functools.partial(in_two_parts, first, second, split, tokens, shape)
+
+    def prepare_pass(
+        self,
+        describe: Callable[..., Schedule],
+        sizes: tuple[int, ...],
+        types: tuple[tuple[str, TensorType], ...],
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        active: Any,
+    ) -> Runner:
+        """For work that is the same on every backend, and has no plan to choose: `describe(gpu, *sizes)`."""
+        site = self.site(device, active)
+        program = self.build(site, describe(site.gpu, *sizes), dict(types), shape, dtype)
+        return on_device(program, site.device) if site.guarded else program
+
+    def build(
+        self, site: Site, schedule: Schedule, types: dict[str, TensorType], shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Program:
+        make = on_device(self.program, site.device) if site.guarded else self.program
+        return make(schedule, types, shape, dtype, site.device, (site.driver, site.device.index))
 
     def family_of(self, call: Call, plan: Plan | None) -> Family:
         site, problems = call.site, call.problems.values()
@@ -273,8 +295,5 @@ class Dispatcher:
             return None
         site, dtype = call.site, next(iter(call.problems.values())).dtype
         program = family.program.resized(schedule, call.shape) if family.program else None
-        if program is None:
-            build = on_device(self.program, site.device) if site.guarded else self.program
-            program = build(schedule, call.types, call.shape, dtype, site.device, (site.driver, site.device.index))
-        family.program = program
+        family.program = program = program or self.build(site, schedule, call.types, call.shape, dtype)
         return on_device(program, site.device) if site.guarded else program

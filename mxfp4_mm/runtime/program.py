@@ -1,17 +1,22 @@
 """Runs a Schedule: allocates its tensors and launches its kernels."""
 
+import math
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Self
 
 import torch
 
+from mxfp4_mm.runtime.limits import MAX_BYTES
 from mxfp4_mm.runtime.schedule import Launch, Schedule
 from mxfp4_mm.runtime.variants import TensorType, load_variant
 
 
-def tensor_types(schedule: Schedule, operands: Mapping[str, TensorType], dtype: torch.dtype) -> dict[str, TensorType]:
-    return {**operands, "out": (dtype, True), **{name: (kind, True) for name, _, kind in schedule.scratch}}
+def tensor_types(
+    schedule: Schedule, operands: Mapping[str, TensorType], shape: tuple[int, ...], dtype: torch.dtype
+) -> dict[str, TensorType]:
+    out: TensorType = (dtype, True, True) if math.prod(shape) * dtype.itemsize > MAX_BYTES else (dtype, True)
+    return {**operands, "out": out, **{name: (kind, True) for name, _, kind in schedule.scratch}}
 
 
 class Program:
@@ -28,7 +33,7 @@ class Program:
     ) -> None:
         self.dtype, self.device = dtype, device
         self.scratch_types = [(name, kind) for name, _, kind in schedule.scratch]
-        types = tensor_types(schedule, operands, dtype)
+        types = tensor_types(schedule, operands, shape, dtype)
         place = list(types).index
         self.loaded: list[tuple[Any, ...]] = []
         for step in schedule.steps:

@@ -197,7 +197,9 @@ def test_the_operator_passes_opcheck_and_checks_its_own_arguments(layer, device)
     assert set(torch.library.opcheck(operator, (*operands, [7.0, 1.702, 1.0], 16)).values()) == {"SUCCESS"}
     for half in (first_half(operands), second_half(operands, random_matrix(7 * TOP_K, INNER, 0, device))):
         assert set(torch.library.opcheck(operator, (*half, None, 16)).values()) == {"SUCCESS"}
-    with pytest.raises(ValueError, match="both with a gate or one alone"):
+    gated = *first_half(operands), [7.0, 1.702, 1.0], 16
+    assert set(torch.library.opcheck(operator, gated).values()) == {"SUCCESS"}
+    with pytest.raises(ValueError, match="both stacks need a gate"):
         operator(*operands, None, 16)
     with pytest.raises(ValueError, match="the gate's result must have shape"):
         operator(*half._replace(x=half.x[1:]), None, 16)

@@ -7,13 +7,7 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.common.groups import amax_bits, amax_exponents, bfloat16_parts, mxfp8_exponents, split_pairs
-
-
-@triton.jit
-def scale_values(exponents: tl.tensor) -> tl.tensor:
-    """E8M0 to float32. The top bit of the mantissa makes byte 0 the subnormal 2^-127, and byte 255 a NaN."""
-    bits = exponents.to(tl.uint32) << 23
-    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+from mxfp4_mm.backends.common.values import decode_nibbles, scale_values
 
 
 @triton.jit
@@ -29,21 +23,13 @@ def round_tile(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_nibbles(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The values of the low four bits. Spread over a float16's fields, a code reads as 2^-14 times its value."""
-    bits = codes.to(tl.uint16)
-    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
-    return ((small * 16384.0).to(tl.float32) * scales).to(tl.bfloat16)
-
-
-@triton.jit
 def decoded_dot(x: tl.tensor, codes: tl.tensor, exponents: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """acc + x @ B, for a bfloat16 x and B's codes [k / 2, n] and scales [n, k / 32]."""
     scales = scale_values(exponents).trans()[:, None, :]
     scales = scales.broadcast_to(scales.shape[0], 16, scales.shape[2]).reshape(codes.shape)
     even, odd = split_pairs(x)
-    acc = tl.dot(even, decode_nibbles(codes, scales), acc)
-    return tl.dot(odd, decode_nibbles(codes >> 4, scales), acc)
+    acc = tl.dot(even, decode_nibbles(codes, scales).to(tl.bfloat16), acc)
+    return tl.dot(odd, decode_nibbles(codes >> 4, scales).to(tl.bfloat16), acc)
 
 
 @triton.jit

@@ -1,0 +1,19 @@
+"""The values of MXFP4's scales and codes, on any GPU."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scale_values(exponents: tl.tensor) -> tl.tensor:
+    """E8M0 to float32. The top bit of the mantissa makes byte 0 the subnormal 2^-127, and byte 255 a NaN."""
+    bits = exponents.to(tl.uint32) << 23
+    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode_nibbles(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """The values of the low four bits. Spread over a float16's fields, a code reads as 2^-14 times its value."""
+    bits = codes.to(tl.uint16)
+    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
+    return (small * 16384.0).to(tl.float32) * scales
