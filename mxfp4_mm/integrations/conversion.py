@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from tqdm.auto import tqdm
 
-from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, quantized_layer
+from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, matrices, quantized_layer
 from mxfp4_mm.integrations.selection import choose, is_pretrained
 from mxfp4_mm.nn.activations import checked_bits
 from mxfp4_mm.runtime.compat import uncompiled
@@ -56,6 +56,9 @@ def convert(
             quantizer.check_convertible(each)
     check_whole(model)
     chosen, left = choose(model, checked_names("skip", skip), checked_names("include", include))
+    for name, *_ in chosen:
+        if matrices(model.get_submodule(name))[0].is_meta:
+            raise ValueError(f"{name} has no weights to convert: it is offloaded, or on the meta device")
     if chosen and pretrained:
         copy_configs(model, pretrained)
     try:

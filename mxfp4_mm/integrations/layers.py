@@ -39,9 +39,26 @@ def is_experts(module: nn.Module) -> bool:
 
 def matrices(module: Any) -> list[torch.Tensor]:
     """The weights as [..., N, K]."""
-    if is_dense(module):
-        return [module.weight.mT if is_conv1d(module) else module.weight]
-    return [weight.mT if module.is_transposed else weight for weight in (module.gate_up_proj, module.down_proj)]
+    return [weight_rows(module, key) for key in weight_keys(module)]
+
+
+def weight_keys(module: nn.Module) -> tuple[str, ...]:
+    """The names of the 16-bit weights that a layer has, or that one of ours stands for."""
+    return EXPERT_WEIGHTS if is_experts(module) or isinstance(module, MXFP4Experts) else ("weight",)
+
+
+def weight_rows(module: nn.Module, key: str) -> torch.Tensor:
+    weight = getattr(module, key)
+    return weight.mT if is_conv1d(module) or (is_experts(module) and module.is_transposed) else weight
+
+
+def rotation_key(weight_key: str) -> str:
+    return "rotation" if weight_key == "weight" else f"{weight_key}_rotation"
+
+
+def times_blocks(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Each block of a row times the matrix, in float32."""
+    return (rows.float().unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
 
 
 class ModelGate:

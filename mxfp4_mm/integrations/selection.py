@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, matrices, obstacle
+from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, obstacle
 from mxfp4_mm.integrations.weight_reads import weights_read
 from mxfp4_mm.runtime.compat import has_forward_hooks, uncompiled
 
@@ -51,8 +51,6 @@ def choose(model: nn.Module, skip: list[str], include: list[str]) -> tuple[list[
         reasons = (tree.reason_by_place(name, skip, include) for name in names)
         if reason := next(filter(None, reasons), None) or reason_by_layer(module, owners):
             left.update(dict.fromkeys(names, reason))
-        elif matrices(module)[0].is_meta:
-            raise ValueError(f"{names[0]} has no weights to convert: it is offloaded, or on the meta device")
         else:
             chosen.append(names)
     if not chosen and FLOAT32 in left.values():

@@ -1,9 +1,11 @@
 """Tiny transformers models, and twins of MXFP4 checkpoints that stock transformers runs on dequantized weights."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -51,6 +53,20 @@ def edited(source, folder, edit):
     (folder / "config.json").write_text(json.dumps(config))
     save_file({key: value.contiguous() for key, value in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def byte_tokenizer():
+    """A token for each byte, and a chat template."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    template = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+
+
+def varied_lines(count=120):
+    letters = random.Random(0)
+    return [" ".join("".join(letters.choices("aeioubcdfghlmnrst", k=5)) for _ in range(17)) for _ in range(count)]
 
 
 def rounded(x, bits):

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.integrations.checkpoints import fields
+from mxfp4_mm.integrations.checkpoints.rotations import normalized, sylvester
 from mxfp4_mm.integrations.checkpoints.scheme import (
     EVERY_LAYER,
     FP8,
@@ -131,8 +134,13 @@ FORMAT = Format(
 )
 
 
-def write_config(targets: dict[int, list[str]], ignore: list[str], ours_only: bool) -> dict[str, Any]:
-    """`targets` lists the layers by their activation bits. `ours_only` makes compressed-tensors refuse the folder."""
+def write_config(
+    targets: dict[int, list[str]], ignore: list[str], ours_only: bool, rotations: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`targets` lists the layers by their activation bits. `ours_only` makes compressed-tensors refuse the folder.
+
+    So do `rotations`, which it would drop in silence as it loads.
+    """
     groups = {
         f"group_{i}": write_group(bits, names if len(targets) > 1 else ["Linear"])
         for i, (bits, names) in enumerate(targets.items())
@@ -140,10 +148,24 @@ def write_config(targets: dict[int, list[str]], ignore: list[str], ours_only: bo
     return {
         "quant_method": FORMAT.method,
         "format": PACKED,
-        "quantization_status": OURS_ONLY if ours_only else "compressed",
+        "quantization_status": OURS_ONLY if ours_only or rotations else "compressed",
         "config_groups": groups,
         "ignore": ignore,
-    }
+    } | ({"transform_config": {"config_groups": rotations}} if rotations else {})
+
+
+def stored_rotation(matrix: torch.Tensor) -> tuple[str, torch.Tensor]:
+    """A matrix's type, and its tensor."""
+    signs = matrix.sign()
+    if not (signs.all() and torch.equal(normalized(signs), matrix)):
+        return MATRIX_TYPE, matrix
+    return HADAMARD_TYPES[0 if torch.equal(signs, sylvester(len(signs))) else 1], signs
+
+
+def write_rotation(matrix: torch.Tensor, targets: list[str], ignore: list[str]) -> dict[str, Any]:
+    uses = {"input": False, "weight_input": True}
+    apply = [{"location": at, "inverse": inverse, "targets": targets, "ignore": ignore} for at, inverse in uses.items()]
+    return {"type": stored_rotation(matrix)[0], "head_dim": len(matrix), "precision": "torch.float32", "apply": apply}
 
 
 def write_group(activation_bits: int, targets: list[str]) -> dict[str, Any]:

@@ -9,13 +9,24 @@ from safetensors import safe_open
 
 from mxfp4_mm.integrations.checkpoints.scheme import Rotation, Scheme, refusal
 from mxfp4_mm.integrations.checkpoints.tensors import missing
-
-FUSED_SIZES = 16, 32, 64, 128
+from mxfp4_mm.nn.rotation import check_rotation
 
 
 def normalized(signs: torch.Tensor) -> torch.Tensor:
     """A Hadamard matrix is stored as its signs."""
     return signs.float() * (1 / math.sqrt(len(signs)))
+
+
+def sylvester(size: int) -> torch.Tensor:
+    """The signs of the usual Hadamard matrix, of the least power of two that is at least this size."""
+    signs = torch.ones(1, 1, device="cpu")
+    while len(signs) < size:
+        signs = torch.kron(signs.new_tensor([[1, 1], [1, -1]]), signs)
+    return signs
+
+
+def digest(matrix: torch.Tensor) -> bytes:
+    return hashlib.sha256(matrix.cpu().contiguous().numpy().data).digest()
 
 
 class Rotations:
@@ -31,7 +42,7 @@ class Rotations:
                 for key in reader.keys():  # noqa: SIM118
                     if rotation := scheme.rotation_stored_in(key):
                         matrix = as_applied(rotation, key, reader.get_tensor(key))
-                        matrix = distinct.setdefault(hashlib.sha256(matrix.numpy().data).digest(), matrix)
+                        matrix = distinct.setdefault(digest(matrix), matrix)
                         self.matrices[key] = matrix
                         if rotation.shared.search(key):
                             self.shared.setdefault((rotation, len(matrix)), {}).setdefault(id(matrix), key)
@@ -52,10 +63,10 @@ class Rotations:
         matrix = self.matrices[found[0]]
         if len(matrix) != size:
             raise refusal(f"{found[0]} has shape {list(matrix.shape)}, where its config gives blocks of {size}")
-        if in_features % size:
-            raise refusal(f"it rotates {names[0]} in blocks of {size}, and that layer has {in_features} inputs")
-        if size < max(FUSED_SIZES) and size not in FUSED_SIZES:
-            raise refusal(f"it rotates {names[0]} in blocks of {size}, and we take 16, 32, 64, 128 or more")
+        try:
+            check_rotation(f"the rotation of {names[0]}", matrix, in_features)
+        except ValueError as error:
+            raise refusal(str(error)) from None
         return matrix
 
     def common(self, layers: Iterable[Sequence[str]], in_features: int) -> torch.Tensor | None:

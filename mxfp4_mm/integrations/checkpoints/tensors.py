@@ -27,7 +27,7 @@ def read_headers(files: Iterable[str]) -> dict[str, Stored]:
         if not file.endswith(".safetensors"):
             raise refusal(f"{file} is not a safetensors file")
         try:
-            with safe_open(file, framework="pt") as reader:
+            with safe_open(file, framework="numpy") as reader:  # For torch, a file must fit in memory.
                 for key in reader.keys():  # noqa: SIM118
                     header = reader.get_slice(key)
                     headers[key] = Stored(key, header.get_dtype(), header.get_shape())

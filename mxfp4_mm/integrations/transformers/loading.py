@@ -9,11 +9,13 @@ import torch
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from mxfp4_mm.integrations.checkpoints.rotations import Rotations
 from mxfp4_mm.integrations.checkpoints.scheme import FP8, MXFP4, Scheme, refusal
 from mxfp4_mm.integrations.checkpoints.tensors import read_headers
 from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, empty_layer, is_dense, is_experts, matrices, obstacle
 from mxfp4_mm.integrations.transformers.matching import find_routes
 from mxfp4_mm.integrations.transformers.places import Places
+from mxfp4_mm.integrations.transformers.rotating import apply_rotations, find_rotations
 from mxfp4_mm.integrations.transformers.routes import ConvertByTable, RenameByTable, Route, packed_keys
 from mxfp4_mm.integrations.weight_reads import weights_read
 
@@ -28,7 +30,9 @@ class Loading:
     def __init__(self, model: Any, scheme: Scheme, files: list[str], key_mapping: dict[str, str] | None) -> None:
         self.model, self.dtype_plan = model, model._get_dtype_plan(model.config.dtype)
         self.places = Places(model, get_model_conversion_mapping(model, key_mapping))
-        routes, unused = find_routes(self.places, scheme, read_headers(files))
+        headers = read_headers(files)
+        routes, unused = find_routes(self.places, scheme, headers)
+        self.rotations = find_rotations(self.places, Rotations(scheme, files), headers, routes)
         is_packed = {route.place.target: stays_packed(model, route) for route in routes}
         packed = [route for route in routes if is_packed[route.place.target]]
         expanded = [route for route in routes if not is_packed[route.place.target]]
@@ -96,6 +100,7 @@ class Loading:
                 raise wrong_shape(key, tensor.shape, expected.shape)
             if expected.is_floating_point() and tensor.dtype != self.dtype(key):
                 tensor.data = tensor.data.to(self.dtype(key))
+        apply_rotations(model, self.rotations)
         model._weight_conversions = [entry for entry in model._weight_conversions if entry is not self.renaming]
         del model.initialize_weights
         for module in model.modules():  # Given this mark, Mamba rounds otherwise, to avoid a weight that we expand.

@@ -16,8 +16,9 @@ EXPERT_NUMBER = re.compile(r"(?<=\.)\d+(?=\.\w+\.\w+$)")
 
 
 def find_routes(places: Places, scheme: Scheme, headers: dict[str, Stored]) -> tuple[list[Route], list[str]]:
-    """The route of every quantized weight, and the keys of the tensors that we have no need of."""
-    found = {key: places.find(key) for key in sorted(headers, key=dot_natural_key)}
+    """The route of every quantized weight, and the keys of the tensors that transformers need not load."""
+    rotations = {key for key in headers if scheme.rotation_stored_in(key)}
+    found = {key: places.find(key) for key in sorted(headers.keys() - rotations, key=dot_natural_key)}
     # A tensor that the model takes as it is stays transformers' business, whatever its name.
     ordinary = {
         key: place
@@ -49,7 +50,7 @@ def find_routes(places: Places, scheme: Scheme, headers: dict[str, Stored]) -> t
             raise refusal(f"a quantized layer has no use for {key}, and would give another result without it")
         if found[key]:
             raise refusal(f"{key} is {headers[key].dtype}, where the model takes floats, and it has no scale")
-    return list(routes.values()), unused
+    return list(routes.values()), [*unused, *rotations]
 
 
 def read_weight(name: str, place: Place, places: Places, scheme: Scheme, headers: dict[str, Stored]) -> Weight:
@@ -58,9 +59,7 @@ def read_weight(name: str, place: Place, places: Places, scheme: Scheme, headers
         if not (present := [headers[key] for key in keys if key in headers]):
             raise missing(keys[:1])
         pair.append(present[0])
-    # A config names layers as the files do, or as the model does.
-    spellings = name, places.renamed(name), *(() if place.converter else (place.target,))
-    layers = [spelling.removesuffix(".weight") for spelling in spellings]
+    layers = places.layer_names(name, place)
     if (storage := scheme.storage(*layers)) is None:
         raise refusal(f"{layers[0]} is quantized in its files, but not in its quantization_config")
     weight = Weight(name, pair[0], pair[1], storage)

@@ -51,6 +51,11 @@ class Places:
                 return Place(target, next(each for each in converters if each.rename_source_key(name)[1]), pattern)
         return None
 
+    def layer_names(self, name: str, place: Place) -> list[str]:
+        """A config names the layer of a weight as the files do, or as the model does."""
+        spellings = name, self.renamed(name), *(() if place.converter else (place.target,))
+        return [spelling.removesuffix(".weight") for spelling in spellings]
+
     def is_converted(self, key: str) -> bool:
         return rename_source_key(key, [], self.converters)[1] is not None
 

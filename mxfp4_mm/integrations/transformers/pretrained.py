@@ -44,8 +44,7 @@ def load(name_or_path: str | os.PathLike[str], activation_bits: int | None, kwar
     if not stored:
         stored = implied_config(Path(name_or_path, kwargs.get("subfolder") or ""), activation_bits)
     stored = stored.to_dict() if isinstance(stored, QuantizationConfigMixin) else stored
-    if read_scheme(stored, activation_bits, config).rotations:  # Refuse before the weights are downloaded.
-        raise refusal("it needs a rotation at run time")
+    read_scheme(stored, activation_bits, config)  # Refuse before the weights are downloaded.
     options = {"activation_bits": activation_bits, "key_mapping": kwargs.get("key_mapping")}
     config.quantization_config = {"quant_method": METHOD, "stored": stored, **options}
 

@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_mm.integrations.checkpoints import read_scheme
 from mxfp4_mm.integrations.transformers import folder, saving
+from mxfp4_mm.integrations.transformers.expanding import expand_layers
 from mxfp4_mm.integrations.transformers.loading import Loading
 from mxfp4_mm.integrations.transformers.methods import override
 from mxfp4_mm.integrations.transformers.routes import ConvertByTable
@@ -79,6 +80,14 @@ class MXFP4Quantizer(HfQuantizer):
         state = saving.stored_tensors(model)
         describe(model)
         return state, {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        expand_layers(model)
+        self.remove_quantization_config(model)
+        for part in model.modules():
+            for method in (save_pretrained, num_parameters):
+                vars(part).pop(method.__name__, None)
+        return model if dtype is None else model.to(dtype)
 
 
 def attach(model: Any) -> None:

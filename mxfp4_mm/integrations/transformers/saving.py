@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from transformers.core_model_loading import (
 )
 
 from mxfp4_mm.integrations.checkpoints import compressed_tensors, gpt_oss
-from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, Layer, is_experts
+from mxfp4_mm.integrations.checkpoints.rotations import digest
+from mxfp4_mm.integrations.layers import EXPERT_WEIGHTS, Layer, is_experts, rotation_key, weight_keys
 from mxfp4_mm.integrations.transformers.places import PROJECTIONS
 from mxfp4_mm.layer import MXFP4Experts
 
@@ -30,10 +31,20 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
     return {name: layer for name, layer in model.named_modules(remove_duplicate=False) if isinstance(layer, Layer)}
 
 
+def rotations_of(model: nn.Module) -> dict[str, tuple[torch.Tensor, list[str]]]:
+    """Under the name of its group, each distinct matrix on the CPU, and the 16-bit weights whose inputs it rotates."""
+    groups: dict[bytes, tuple[torch.Tensor, list[str]]] = {}
+    for name, layer in layers_of(model).items():
+        for key in weight_keys(layer):
+            if (matrix := getattr(layer, rotation_key(key))) is not None:
+                groups.setdefault(digest(matrix), (matrix.to("cpu", copy=True), []))[1].append(f"{name}.{key}")
+    return {f"v{i or ''}": group for i, group in enumerate(groups.values())}
+
+
 def is_gpt_oss(model: Any) -> bool:
-    """Whether gpt-oss's format can hold the model: it has one mode, and no MXFP4 outside the experts."""
+    """Whether gpt-oss's format can hold the model: it has one mode, no rotation, and no MXFP4 outside the experts."""
     kinds = {(isinstance(layer, MXFP4Experts), layer.activation_bits) for layer in layers_of(model).values()}
-    return model.config.model_type == "gpt_oss" and len(kinds) == 1 and kinds.pop()[0]
+    return model.config.model_type == "gpt_oss" and len(kinds) == 1 and kinds.pop()[0] and not rotations_of(model)
 
 
 def conversions_of(model: Any) -> list[Any]:
@@ -75,7 +86,24 @@ def stock_would_skip(usual: list[Any], name: str, module: Any) -> bool:
     return getattr(module, "was_conv1d", False)
 
 
-def stored_config(model: Any) -> dict[str, Any]:
+def expert_layers(usual: list[Any], name: str, key: str) -> tuple[str, ...]:
+    """The layers of each expert that one of its stacks is saved as."""
+    names = projections(usual, name) or PROJECTIONS[0]
+    return names[:2] if key == EXPERT_WEIGHTS[0] else names[2:]
+
+
+def stored_rotations(model: Any) -> dict[str, torch.Tensor]:
+    """As llm-compressor saves them: each once, under the first layer that has it."""
+    usual, tensors = get_model_conversion_mapping(model, add_legacy=False), {}
+    for group, (matrix, weights) in rotations_of(model).items():
+        name, _, key = weights[0].rpartition(".")
+        layer = name if key == "weight" else f"{name}.0.{expert_layers(usual, name, key)[0]}"
+        tensors[f"{layer}.{compressed_tensors.rotation_tensor(group)}"] = compressed_tensors.stored_rotation(matrix)[1]
+    return tensors
+
+
+def stored_config(model: Any, unloaded: Iterable[str] = ()) -> dict[str, Any]:
+    """`unloaded` names the 16-bit layers that the files will hold beside the model's."""
     layers = layers_of(model)
     left_experts = [name for name, module in model.named_modules() if is_experts(module)]
     if is_gpt_oss(model):
@@ -99,10 +127,20 @@ def stored_config(model: Any) -> dict[str, Any]:
         for name, module in model.named_modules(remove_duplicate=False)
         if not isinstance(module, Layer | nn.Embedding) and getattr(getattr(module, "weight", None), "ndim", 0) == 2
     ]
-    ignore = [target for name in (*left, *left_experts) for target in targets(name)]
+    ignore = [*(target for name in (*left, *left_experts) for target in targets(name)), *unloaded]
     usual = get_model_conversion_mapping(model, add_legacy=False)
     ours_only = any(stock_would_skip(usual, name, module) for name, module in model.named_modules())
-    return compressed_tensors.write_config(modes, ignore, ours_only)
+
+    def rotated(weight: str) -> list[str]:
+        name, _, key = weight.rpartition(".")
+        ending = "" if key == "weight" else rf"\d+\.({'|'.join(expert_layers(usual, name, key))})$"
+        return [target + ending for target in targets(name)]
+
+    rotations, count = {}, sum(len(weight_keys(layer)) for layer in layers.values())
+    for group, (matrix, weights) in rotations_of(model).items():
+        lists = (["Linear"], ignore) if len(weights) == count else ([x for each in weights for x in rotated(each)], [])
+        rotations[group] = compressed_tensors.write_rotation(matrix, *lists)
+    return compressed_tensors.write_config(modes, ignore, ours_only, rotations)
 
 
 def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -113,6 +151,7 @@ def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
 
     def rename(layer: Layer, state: dict[str, torch.Tensor], prefix: str, _: Any) -> None:
         own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+        own = {key: tensor for key, tensor in own.items() if key not in map(rotation_key, weight_keys(layer))}
         names = isinstance(layer, MXFP4Experts) and projections(usual, prefix[:-1])
         for key, tensor in own.items() if as_they_are else packed_tensors(layer, own, names or PROJECTIONS[0]):
             if tensor.is_meta:
@@ -125,15 +164,14 @@ def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
             hooks.enter_context(layer.register_state_dict_post_hook(rename))
         state = model.state_dict()
 
-    model._weight_conversions = safe_conversions(model, ours)
-    return state
+    rotations = stored_rotations(model)
+    model._weight_conversions = safe_conversions(model, [*ours, *rotations])
+    return state | rotations
 
 
 def safe_conversions(model: Any, keys: list[str]) -> list[Any]:
     """The conversions that can be undone beside these keys of ours. transformers reads unconverted tensors as well."""
-    layers = layers_of(model).items()
-    stacks = {name: EXPERT_WEIGHTS if isinstance(layer, MXFP4Experts) else ["weight"] for name, layer in layers}
-    replaced = [f"{name}.{weight}" for name, weights in stacks.items() for weight in weights]
+    replaced = [f"{name}.{key}" for name, layer in layers_of(model).items() for key in weight_keys(layer)]
 
     def is_safe(entry: Any) -> bool:
         """One that joins or permutes 16-bit weights would garble codes, and one that joins several needs them all."""
@@ -152,9 +190,9 @@ def safe_conversions(model: Any, keys: list[str]) -> list[Any]:
 
 
 def packed_tensors(
-    layer: Layer, state: dict[str, torch.Tensor], names: tuple[str, ...]
+    layer: Layer, state: dict[str, torch.Tensor], names: tuple[str, ...], first: int = 0
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """compressed-tensors knows linear layers only, so each expert is three of them."""
+    """compressed-tensors knows linear layers only, so each expert, counted from `first`, is three of them."""
     for key, tensor in state.items():
         if not isinstance(layer, MXFP4Experts):
             yield PACKED_NAMES.get(key, key), tensor
@@ -166,4 +204,5 @@ def packed_tensors(
             halves = (tensor[:, ::2], tensor[:, 1::2]) if layer.interleaved else tensor.chunk(2, dim=1)
             parts = dict(zip(names[:2], halves, strict=True))
         for projection, part in parts.items():
-            yield from ((f"{i}.{projection}.{PACKED_NAMES.get(ending, ending)}", rows) for i, rows in enumerate(part))
+            for i, rows in enumerate(part, start=first):
+                yield f"{i}.{projection}.{PACKED_NAMES.get(ending, ending)}", rows
