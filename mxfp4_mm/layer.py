@@ -16,15 +16,17 @@ from mxfp4_mm.nn.activations import autocast, autocast_dtype, checked_bits
 from mxfp4_mm.nn.experts_op import MAX_EXPERTS, checked_operands, first_half, run_experts, second_half
 from mxfp4_mm.nn.functional import shuffled_linear
 from mxfp4_mm.nn.layout import Layout, interleave
+from mxfp4_mm.nn.low_rank import LowRank, swiglu
 from mxfp4_mm.nn.module import PackedModule, Slot, checked_size
 from mxfp4_mm.nn.parameters import PackedParameter, plain
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES, quantize
 from mxfp4_mm.nn.rotation import own_rotation, rotate, rotated_weight
+from mxfp4_mm.nn.stand_ins import AdaptableStacks
 from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
 
 class MXFP4Linear(PackedModule, nn.Linear):
-    """nn.Linear for inference with MXFP4 weights. The constructor gives zeros, to be loaded into.
+    """nn.Linear with frozen MXFP4 weights. The constructor gives zeros, to be loaded into.
 
     It holds only the shuffled weights. Its state_dict holds plain ones: `weight` [N, K/2] and `weight_scale` [N, K/32].
     """
@@ -163,8 +165,8 @@ def is_in_halves(gate: SwiGLU | Gate) -> bool:
     return isinstance(gate, SwiGLU) and not gate.interleaved
 
 
-class MXFP4Experts(PackedModule):
-    """The sum, over each token's chosen experts, of weight * down(gate(gate_up(x))). For inference, with no router.
+class MXFP4Experts(AdaptableStacks):
+    """The sum, over each token's chosen experts, of weight * down(gate(gate_up(x))). It has no router.
 
     It holds only the shuffled weights. Its state_dict holds plain ones, under gpt-oss's names.
     """
@@ -201,6 +203,7 @@ class MXFP4Experts(PackedModule):
         self.gate, self.activation_bits = gate, activation_bits
         self._allocate([(e, 2 * i), (e, h)] if bias else None, device, dtype)
         self._set_rotations(rotation)
+        self._add_stand_ins()
 
     @classmethod
     def from_packed(
@@ -286,14 +289,29 @@ class MXFP4Experts(PackedModule):
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k] and [T, k] to a new [T, H]. An id of -1 adds nothing; any other bad id makes its row NaN."""
         operands, inner, bits = self._operands(x, topk_ids, topk_weights), self.intermediate_size, self.activation_bits
+        x, (up_update, down_update) = operands.x, self._updates()  # An adapter takes an input before its rotation.
         if (rotation := self._rotation("gate_up_proj_rotation")) is not None:
-            operands = operands._replace(x=rotate(operands.x, rotation))
-        if self._is_one_call():
+            operands = operands._replace(x=rotate(x, rotation))
+        if self._is_one_call() and up_update is None and down_update is None:
             return run_experts(operands, inner, self._kernel_gate(), bits)
-        middle = run_experts(first_half(operands), inner, self._kernel_gate(), bits)
-        operands = second_half(operands, middle if isinstance(self.gate, SwiGLU) else self.gate(middle))
-        operands = operands._replace(x=rotate(operands.x, self._rotation("down_proj_rotation")))
-        return run_experts(operands, inner, None, bits)
+        operands = second_half(operands, self._gated(operands, x, up_update))
+        rotated = operands._replace(x=rotate(operands.x, self._rotation("down_proj_rotation")))
+        result = run_experts(rotated, inner, None, bits)
+        return result if down_update is None else down_update.added_to(result, *operands[:3])
+
+    def _gated(self, operands: ExpertOperands, x: torch.Tensor, update: LowRank | None) -> torch.Tensor:
+        """The gate's result, [T * k, I]."""
+        ids, in_kernel = operands.ids, self._kernel_gate() if update is None else None
+        rows = run_experts(first_half(operands), self.intermediate_size, in_kernel, self.activation_bits)
+        # Unwritten rows may hold NaN, which would reach the gradients of parameters. A trace serves both modes.
+        if torch.is_grad_enabled() or torch.jit.is_tracing():
+            rows = rows.where(((ids >= 0) & (ids < self.num_experts)).view(-1, 1), 0)
+        if update is not None:
+            update = update._replace(b=interleave(update.b)) if is_in_halves(self.gate) else update
+            rows = rows + update(x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1), ids.flatten())
+        if not isinstance(self.gate, SwiGLU):
+            return self.gate(rows)
+        return rows if update is None else swiglu(rows, self.gate.limit, self.gate.alpha, self.gate.offset)
 
     def _is_one_call(self) -> bool:
         return isinstance(self.gate, SwiGLU) and self._rotation("down_proj_rotation") is None

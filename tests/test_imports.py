@@ -85,6 +85,7 @@ def test_private_attributes_of_torchs_objects_are_in_that_module_too():
     assert found.pop("runtime/compat.py") >= {"_is_param", "_make_wrapper_subclass", "_schema", "_forward_hooks"}
     # A layer overrides three of Module's methods, and every call reads its tensors past the slow public route.
     overridden = {"_apply", "_save_to_state_dict", "_load_from_state_dict"}
+    assert found.pop("nn/stand_ins.py") == {"_modules", "_load_from_state_dict"}
     assert found == {"nn/module.py": {*overridden, "_parameters", "_buffers"}, "layer.py": {"_parameters"}}
 
 

@@ -1,4 +1,4 @@
-"""The mixture of experts as a torch operator, and the checks of its arguments."""
+"""The mixture of experts and its backward pass as torch operators, and the checks of their arguments."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype, check_tensor
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, checked_bits, needs_operator
+from mxfp4_mm.nn.experts_backward import gradients
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import Layout
-from mxfp4_mm.nn.op import backward, remember_shapes
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES
 from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
@@ -70,7 +70,17 @@ def experts_op(
     gate: Sequence[float] | None,
     activation_bits: int,
 ) -> torch.Tensor:
-    """One stack, or both with SwiGLU's constants. A saved graph can pass it anything, so it checks them too."""
+    """One stack, or both with SwiGLU's constants."""
+    operands = ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias)
+    operands, (_, _, inner), constants = checked_call(operands, gate)
+    return gemm.experts(operands, inner, constants, checked_bits(activation_bits))
+
+
+def checked_call(
+    operands: ExpertOperands, gate: Sequence[float] | None
+) -> tuple[ExpertOperands, tuple[int, int, int], GateConstants | None]:
+    """A saved graph can pass an operator anything, so the stacks are checked too."""
+    x, _, _, up, up_scales, _, down, down_scales, _ = operands
     stacks = [stack for stack in (up, down) if stack is not None]
     if (len(stacks) != 1 if gate is None else up is None) or any(stack.ndim != 3 for stack in stacks):
         raise ValueError("up and down must have three dimensions. A gate needs up, and both stacks need a gate")
@@ -81,10 +91,7 @@ def experts_op(
         if codes is not None:
             check_stack(name, codes, (e, n, k // 2), x.device)
             check_stack(f"{name}_scales", scales, Layout(scales=True).packed_shape((e, n, k // GROUP_SIZE)), x.device)
-    operands = checked_operands(ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias))
-    return gemm.experts(
-        operands, i, None if gate is None else (gate[0], gate[1], gate[2]), checked_bits(activation_bits)
-    )
+    return checked_operands(operands), (e, h, i), None if gate is None else (gate[0], gate[1], gate[2])
 
 
 def check_stack(name: str, stack: Any, shape: tuple[int, ...], device: torch.device) -> None:
@@ -93,15 +100,53 @@ def check_stack(name: str, stack: Any, shape: tuple[int, ...], device: torch.dev
         raise ValueError(f"{name} must be contiguous and 16-byte aligned")
 
 
+def result_shape(operands: ExpertOperands, gate: Sequence[float] | None) -> tuple[int, int]:
+    _, hidden, inner = sizes_of(operands.gate_up_b, operands.down_b)
+    if operands.down_b is None:
+        return operands.ids.numel(), 2 * inner if gate is None else inner
+    return operands.ids.shape[0], hidden
+
+
 @experts_op.register_fake
-def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stacks: Any) -> torch.Tensor:
-    up, _, _, down, _, _, gate, _ = stacks
-    if down is None:
-        return x.new_empty(ids.numel(), up.shape[1] if gate is None else up.shape[1] // 2)
-    return x.new_empty(ids.shape[0], down.shape[1])
+def _(*arguments: Any) -> torch.Tensor:
+    *tensors, gate, _ = arguments
+    return tensors[0].new_empty(result_shape(ExpertOperands(*tensors), gate))
 
 
-experts_op.register_autograd(backward, setup_context=remember_shapes)
+@torch.library.custom_op("mxfp4_mm::experts_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def experts_backward_op(
+    grad: torch.Tensor,
+    tensors: Sequence[torch.Tensor | None],
+    gate: Sequence[float] | None,
+    activation_bits: int,
+    wanted: Sequence[int],
+) -> list[torch.Tensor]:
+    """The gradients of some of `experts_op`'s tensors, by their places. It waits for the device once."""
+    operands, sizes, constants = checked_call(ExpertOperands._make(tensors), gate)
+    check_tensor("grad", grad, (operands.x.dtype,), result_shape(operands, gate), operands.x.device)
+    given: dict[str, Any] = {ExpertOperands._fields[place]: tensors[place] for place in wanted}
+    with torch.autocast(grad.device.type, enabled=False):
+        found = gradients(grad.contiguous(), operands, sizes, constants, checked_bits(activation_bits), given)
+    return [found[name].to(tensor.dtype) for name, tensor in given.items()]
+
+
+@experts_backward_op.register_fake
+def _(grad: torch.Tensor, tensors: Any, gate: Any, activation_bits: int, wanted: Sequence[int]) -> list[torch.Tensor]:
+    return [tensors[place].new_empty(tensors[place].shape) for place in wanted]
+
+
+def remember_call(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    *tensors, ctx.gate, ctx.bits = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    wanted = [place for place, needed in enumerate(ctx.needs_input_grad) if needed]
+    found = iter(experts_backward_op(grad, ctx.saved_tensors, ctx.gate, ctx.bits, wanted))
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+experts_op.register_autograd(backward, setup_context=remember_call)
 
 
 def run_experts(operands: ExpertOperands, intermediate: int, gate: GateConstants | None, bits: int) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from mxfp4_mm.formats.validate import check_dtype, check_shuffled, check_tensor
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, checked_bits
 from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.nn.transposed import times_weight
 from mxfp4_mm.runtime.problem import Operands
 
 
@@ -30,24 +31,29 @@ def _(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, n: int, *_: An
     return x.new_empty(x.shape[0], n)
 
 
-# torch.compile traces the backward pass along with the forward one. As an operator, the refusal waits until it is run.
-@torch.library.custom_op("mxfp4_mm::refuse_backward", mutates_args=())
-def refuse_backward(grad: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    raise RuntimeError("mxfp4_mm is for inference and has no backward pass: detach its input or its output")
+@torch.library.custom_op("mxfp4_mm::linear_backward", mutates_args=())
+def linear_backward_op(grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """The gradient of x. As an operator, it keeps a compiler from saving the dequantized weights of every layer."""
+    check_dtype("grad", grad, ACTIVATION_DTYPES)
+    check_shuffled(("codes", "scales"), codes, scales, grad.shape[-1], 2 * codes.shape[-1], grad.device)
+    with torch.autocast(grad.device.type, enabled=False):
+        return times_weight(grad, codes, scales)
 
 
-@refuse_backward.register_fake
-def _(grad: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    return grad.new_empty(shape)
+@linear_backward_op.register_fake
+def _(grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return grad.new_empty(grad.shape[0], 2 * codes.shape[1])
 
 
-def remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.shapes = [getattr(argument, "shape", None) for argument in inputs]
+def remember_weights(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
 
 
 def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    wanted = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
-    return tuple(refuse_backward(grad, shape) if needed else None for needed, shape in wanted)
+    """The rounding of x passes its gradient straight through."""
+    for_x, _, _, _, for_bias, _ = ctx.needs_input_grad
+    grad_x = linear_backward_op(grad, *ctx.saved_tensors) if for_x else None
+    return grad_x, None, None, None, grad.sum(0) if for_bias else None, None
 
 
-linear_op.register_autograd(backward, setup_context=remember_shapes)
+linear_op.register_autograd(backward, setup_context=remember_weights)

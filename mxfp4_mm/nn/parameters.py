@@ -4,6 +4,7 @@ Loaders find a module's tensors by the state dict's keys, compare shapes, and mo
 module. So the layout has to travel with the tensor, or shuffled bytes would be taken for plain ones.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from mxfp4_mm.nn.layout import Layout
 from mxfp4_mm.runtime.compat import WrapperParameter, writes_an_argument
 
 PLACEMENT = ("device", "non_blocking", "pin_memory")
+HOW_TO_MERGE = "To merge an adapter, call model.dequantize() first: rounding to MXFP4 again would lose most of it"
 
 
 class PackedParameter(WrapperParameter):
@@ -87,6 +89,7 @@ class PackedParameter(WrapperParameter):
                 raise TypeError(
                     f"an MXFP4 layer's weights are packed, so they do not support {name}: take their bytes from "
                     "state_dict() and their values from mxfp4_mm.dequantize, and assign or load them whole"
+                    + (f". {HOW_TO_MERGE}" if name == "add_" else "")
                 )
             return plain(value)
 
@@ -117,13 +120,16 @@ class PackedParameter(WrapperParameter):
         return self.packed.data_ptr()  # accelerate takes equal addresses for tied weights.
 
     def requires_grad_(self, mode: bool = True) -> Self:
-        return self  # Unfreezing a whole model leaves it frozen.
+        if mode:  # No error, so that a whole model can be unfrozen.
+            warnings.warn("MXFP4 weights stay frozen: to train such a layer, give it an adapter", stacklevel=2)
+        return self
 
     def set_data(self, value: torch.Tensor) -> None:
         if value.device != self.device:
             raise ValueError(f"an MXFP4 layer's weights move with the layer: call layer.to('{value.device}')")
         self.copy_(value)
 
+    __add__, __iadd__ = torch.Tensor.add, torch.Tensor.add_  # torch's operators would hide the message.
     data = property(torch.Tensor.detach, set_data)
     requires_grad = property(lambda self: False, requires_grad_)
 

@@ -207,16 +207,6 @@ def test_the_operator_passes_opcheck_and_checks_its_own_arguments(layer, device)
         operator(*operands._replace(down_scales=operands.down_scales[1:]), [7.0, 1.702, 1.0], 16)
 
 
-@pytest.mark.parametrize("learner", [0, 2], ids=["x", "weights"])
-def test_the_backward_pass_is_refused(layer, learner):
-    arguments = call()
-    arguments[learner].requires_grad_()
-    output = layer(*arguments)
-    assert torch.equal(output, layer(*call()))
-    with pytest.raises(RuntimeError, match="is for inference and has no backward pass"):
-        output.sum().backward()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 7, 200])
 def test_one_captured_graph_serves_every_routing(layer, tokens):

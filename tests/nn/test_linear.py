@@ -189,20 +189,6 @@ def test_opcheck(device, has_bias):
     assert set(torch.library.opcheck(torch.ops.mxfp4_mm.linear.default, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("learner", ["x", "bias"])
-def test_the_forward_pass_works_under_autograd_and_the_backward_pass_is_refused(compiled, learner):
-    packed, bias, expected = weights()
-    x = random_matrix(3, K, 0)
-    wanted = expected(x, bias)
-    (x if learner == "x" else bias).requires_grad_()
-    linear = torch.compile(linear4, fullgraph=True, backend="aot_eager") if compiled else linear4
-    output = linear(x, packed, bias)
-    assert torch.equal(output, wanted)
-    with pytest.raises(RuntimeError, match="is for inference and has no backward pass"):
-        output.sum().backward()
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [lambda call, x: make_fx(call)(x), torch.jit.trace], ids=["make_fx", "jit"])
 def test_tracers_record_the_operator(trace):

@@ -324,8 +324,9 @@ def test_jit_traces_it(model):
 
 def test_unfreezing_a_model_leaves_the_weights_frozen(model):
     wanted = model(X)
-    for parameter in model.requires_grad_().parameters():
-        parameter.requires_grad = True
+    with pytest.warns(UserWarning, match="MXFP4 weights stay frozen"):
+        for parameter in model.requires_grad_().parameters():
+            parameter.requires_grad = True
     assert all(tensor.requires_grad == ("bias" in key) for key, tensor in model.named_parameters())
     assert torch.equal(model(X), wanted)
 
