@@ -10,6 +10,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_mm.integrations.checkpoints import read_scheme
+from mxfp4_mm.integrations.peft import state_dict
 from mxfp4_mm.integrations.transformers import folder, saving
 from mxfp4_mm.integrations.transformers.expanding import expand_layers
 from mxfp4_mm.integrations.transformers.loading import Loading
@@ -42,7 +43,7 @@ class MXFP4Config(QuantizationConfigMixin):
 @register_quantizer(METHOD)
 class MXFP4Quantizer(HfQuantizer):
     requires_calibration = True  # It reads quantized checkpoints only.
-    is_trainable, is_compileable = False, True
+    is_trainable, is_compileable = True, True
     loading: Loading  # only while the model loads
 
     def is_serializable(self) -> bool:
@@ -85,7 +86,7 @@ class MXFP4Quantizer(HfQuantizer):
         expand_layers(model)
         self.remove_quantization_config(model)
         for part in model.modules():
-            for method in (save_pretrained, num_parameters):
+            for method in (save_pretrained, num_parameters, state_dict):
                 vars(part).pop(method.__name__, None)
         return model if dtype is None else model.to(dtype)
 
@@ -108,6 +109,7 @@ def override_methods(model: Any) -> None:
         if isinstance(part, transformers.PreTrainedModel):
             override(part, save_pretrained)
             override(part, num_parameters)
+            override(part, state_dict)
 
 
 def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
