@@ -566,7 +566,12 @@ def tile_product(inputs, strides, rows, n0, N: tl.constexpr, K: tl.constexpr, ST
                 load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
             )
         codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, PLAN.b_cache))
-        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, PLAN.b_cache))
+        if BLOCK_K == 128:  # Half of a block of scales.
+            exponents = unshuffle_scale_tile(load_span(scales, k0 // 256 * 256, 1, 256, PADDED_K, RAGGED, ""))
+            low, high = tl.split(exponents.reshape(BLOCK_N, 2, 4).permute(0, 2, 1))
+            exponents = tl.where(k0 % 256 == 0, low, high)
+        else:
+            exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, PLAN.b_cache))
         if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
             exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
         acc = PLAN.multiply(x, codes, exponents, acc, PLAN)
@@ -596,6 +601,8 @@ class Gpu(NamedTuple):
     arch: str
     processors: int
     has_aiter: bool = False
+    shared_bytes: int = 0
+    bytes_a_clock: float = 0
 
 
 class Problem(NamedTuple):
@@ -830,6 +837,7 @@ class TiledPlan(Plan):
 
 @dataclass(frozen=True)
 class PlainPlan(TiledPlan):
+    depths: ClassVar[tuple[int, ...]] = (256, 512, 1024)
     stages: int = 2
 
     def options(self, problem):
@@ -858,6 +866,12 @@ def amax_bits(groups):
 @triton.jit
 def split_pairs(x):
     return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def bfloat16_parts(x):
+    high = x.to(tl.float32).to(tl.bfloat16)
+    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
 
 
 # ---- backends/gfx950/convert.py
@@ -1207,13 +1221,20 @@ def leaderboard_heuristic(problem):
     return gfx950_plain_plan(problem) if GFX950_USE_PLAIN else fused_choice(problem)[1]
 
 
-# ---- backends/portable/dot.py
+# ---- backends/common/values.py
 
 @triton.jit
 def scale_values(exponents):
     bits = exponents.to(tl.uint32) << 23
     return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
 
+
+@triton.jit
+def decode_nibbles(codes, scales):
+    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales
+
+
+# ---- backends/common/rounding.py
 
 @triton.jit
 def round_tile(tile):
@@ -1225,25 +1246,40 @@ def round_tile(tile):
     return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def round_rows(a, out, rows, row_stride, column_stride, K: tl.constexpr, PLAN: tl.constexpr):
+    group, place = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    row, column = group // (K // 32), group % (K // 32) * 32 + place
+    x = PLAN.round(tl.load(a + (row * row_stride + column * column_stride), row < rows))
+    if x.dtype != out.dtype.element_ty:
+        x, rest = bfloat16_parts(x)
+        tl.store(out + (rows * K + 32 * group + place), rest, row < rows)
+    tl.store(out + (32 * group + place), x, row < rows)
+
+
+def rounding_schedule(problem, dtype = torch.bfloat16):
+    rows, k, rounding, terms = problem.m // problem.top_k, problem.k, round_tile, 1
+    (row_stride, column_stride), plan = problem.a_strides, as_constexpr(None, round=rounding)
+    arguments = {"rows": rows, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan}
+    launch = Launch(round_rows, (ceil_div(rows * k, 1024),), ("a", "a_rounded"), arguments)
+    return Schedule((launch,), (Scratch("a_rounded", (terms, rows, k), dtype),))
+
+
+# ---- backends/portable/dot.py
+
 @triton.jit
-def decode_nibbles(codes, scales):
-    bits = codes.to(tl.uint16)
-    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
-    return ((small * 16384.0).to(tl.float32) * scales).to(tl.bfloat16)
-
-
-@triton.jit
-def decoded_dot(x, codes, exponents, acc):
-    scales = scale_values(exponents).trans()[:, None, :]
-    scales = scales.broadcast_to(scales.shape[0], 16, scales.shape[2]).reshape(codes.shape)
-    even, odd = split_pairs(x)
-    acc = tl.dot(even, decode_nibbles(codes, scales), acc)
-    return tl.dot(odd, decode_nibbles(codes >> 4, scales), acc)
-
-
-@triton.jit
-def software_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
-    return decoded_dot(round_tile(x), codes, exponents, acc)
+def decoded_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
+    groups = codes.trans().reshape(exponents.shape[0], exponents.shape[1], 16).to(tl.int32)
+    scales, halves = scale_values(exponents)[:, :, None], split_pairs(x)
+    for i in tl.static_range(2):
+        values = decode_nibbles(groups << 28 - 4 * i, scales).to(tl.uint32, bitcast=True)
+        weights = (values >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        weights, half = weights.reshape(codes.shape[1], codes.shape[0]).trans(), halves[i]
+        if half.dtype == tl.float16:
+            half, rest = bfloat16_parts(half)
+            acc = tl.dot(rest, weights, acc)
+        acc = tl.dot(half, weights, acc)
+    return acc
 
 
 # ---- backends/portable/plans.py
@@ -1251,21 +1287,24 @@ def software_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
 @dataclass(frozen=True)
 class PortablePlan(PlainPlan):
     kernel = "portable"
+    depths = (128, 256)
     xcds, b_cache, out_cache = 1, "", ""
 
     def prepare(self, problem):
-        inputs, multiply = ("a", "b", "scales", "scales"), software_dot
-        plan = as_constexpr(self, a_bits=16, multiply=multiply, fence=None)
-        return self.schedule(plain_gemm, problem, inputs, PLAN=plan)
+        a, before = "a", Schedule(())
+        if problem.activation_bits != 16:
+            a, before, problem = "a_rounded", rounding_schedule(problem), problem._replace(strides=None)
+        inputs, plan = (a, "b", "scales", "scales"), as_constexpr(self, a_bits=16, multiply=decoded_dot, fence=None)
+        return before.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
 
 
 def portable_heuristic(problem):
     m, n, k = problem.shape
-    if m > 32:
-        return PortablePlan(block_m=64, block_n=128, block_k=256, warps=8)
-    block_m = 16 if m <= 16 else 32
-    split_k = max(1, min(2 * problem.gpu.processors // ceil_div(n, 64), k // 512, 8))
-    return PortablePlan(block_m=block_m, block_n=64, block_k=256, split_k=split_k)
+    block_k = 256 if problem.gpu.arch.startswith("gfx9") else 128
+    if m > 32 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
+        return PortablePlan(block_m=64, block_n=128, block_k=block_k, warps=8)
+    plan = PortablePlan(block_m=16 if m <= 16 else 32, block_n=64, block_k=block_k)
+    return replace(plan, split_k=max(1, min(4 * problem.gpu.processors // plan.tiles(m, n), k // 512, 8)))
 
 
 # ---- formats/validate.py
@@ -1308,7 +1347,11 @@ def describe_gpu(device, active):
     with torch.cuda.device(device if on_gpu else -1):
         target = driver.active.get_current_target()
         properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
-    return Gpu(f"sm{target.arch}" if target.backend == "cuda" else target.arch, properties["multiprocessor_count"])
+    count = properties["multiprocessor_count"]
+    if target.backend != "cuda":
+        return Gpu(target.arch, count)
+    rate = properties["mem_clock_rate"] * properties["mem_bus_width"] / 4 / properties["sm_clock_rate"]
+    return Gpu(f"sm{target.arch}", count, False, properties["max_shared_mem"], rate / count)
 
 
 # ---- runtime/limits.py

@@ -138,6 +138,9 @@ def warm_up(
         codes = layer._packed(layer._keys[0])
         if codes.is_meta:
             raise ValueError(f"{name} is on the meta device: load it onto the device where it will run first")
+        if codes.is_cuda:  # Some plans call cuBLAS, which cannot start while a graph is captured.
+            with torch.cuda.device(codes.device):
+                torch.cuda.current_blas_handle()
         x_dtype = dtype or autocast_dtype(codes) or layer._float_dtype()
         if x_dtype not in ACTIVATION_DTYPES:
             raise TypeError(f"{name} is {x_dtype}, so pass dtype, which is that of its input")

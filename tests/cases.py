@@ -7,9 +7,12 @@ import reference
 from mxfp4_mm.backends import backend_for
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES
 from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.runtime.compat import active_driver
 from mxfp4_mm.runtime.problem import Gpu, Operands, Problem
 
-MI355X, H100, A100 = Gpu("gfx950", 256), Gpu("sm90", 132), Gpu("sm80", 108)
+MI355X, H100 = Gpu("gfx950", 256), Gpu("sm90", 132)
+A100 = Gpu("sm80", 108, shared_bytes=163 * 1024, bytes_a_clock=10.2)
+GPU_BACKENDS = ("gpu", "mma", "portable")  # The GPU's own, and two that are forced on it.
 
 # Each has a tail in N and in K, and scales whose padded stride is not K/32. The second is deep enough for split-K.
 SHAPES = [(5, 48, 192), (16, 48, 4160), (70, 48, 320), (300, 48, 320)]
@@ -43,7 +46,7 @@ CPU_CASES = [pytest.param("cpu", SHAPES[0], id="cpu")]
 GFX950_CASES = [pytest.param(*case, id=f"gfx950-{kind}") for kind, case in GFX950_KINDS.items()]
 GPU_CASES = [
     pytest.param(name, shape, id=f"{name}-{label(shape)}", marks=pytest.mark.gpu)
-    for name in ("gpu", "portable")
+    for name in GPU_BACKENDS
     for shape in SHAPES
 ]
 
@@ -56,7 +59,7 @@ every_unsplit_kernel = pytest.mark.parametrize(
     indirect=["backend"],
 )
 on_gpu = pytest.mark.parametrize(
-    "backend", [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable")], indirect=True
+    "backend", [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS], indirect=True
 )
 
 
@@ -74,6 +77,11 @@ def random_input(shape, device, seed=0):
 
 def run_plan(a, b, scales, n, bias=None, plan=None):
     return gemm(Operands(a, b, scales, bias), n, plan=plan)
+
+
+def kernel_for(shape, device):
+    site = gemm.site(torch.device(device), active_driver())
+    return site.backend.choose(Problem(*shape, site.gpu)).kernel
 
 
 def assert_right(output, expected):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from cases import GPU_BACKENDS
 from hypothesis import settings
 from stand_in_hip import build_library, stand_in_hip
 from triton.runtime import driver
@@ -92,9 +93,9 @@ def force_plan(monkeypatch, request):
     return force
 
 
-@pytest.fixture(params=["cpu", "gfx950", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable"))])
+@pytest.fixture(params=["cpu", "gfx950", *(pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS)])
 def backend(request, force_plan, monkeypatch):
-    """Each way that a call can run: torch, the emulator, the GPU's own kernels, and the portable kernel on the GPU."""
+    """Each way that a call can run: torch, the emulator, the GPU's own kernels, and other GPUs' kernels on it."""
     name = request.param
     if isinstance(name, Plan):  # On the emulator.
         force_plan(lambda backend, problem: request.param)
@@ -102,12 +103,14 @@ def backend(request, force_plan, monkeypatch):
         if name.kernel not in submission.PLANS:  # Only the package has it.
             monkeypatch.setattr(submission, "gemm_for", lambda device: shuffled_gemm)
         name = "gfx950"
-    if name.startswith("portable"):
-        site = gemm.site
-        monkeypatch.setattr(gemm, "site", lambda *where: site(*where)._replace(backend=backend_for("portable")))
+    if name == "mma" and not torch.version.cuda:
+        pytest.skip("needs an NVIDIA GPU")
+    if name.startswith(("mma", "portable")):
+        site, forced = gemm.site, backend_for(name.split()[0])
+        monkeypatch.setattr(gemm, "site", lambda *where: site(*where)._replace(backend=forced))
         gemm.forget()
         request.addfinalizer(gemm.forget)
-        name = name.removeprefix("portable on ")
+        name = name.split()[-1]
     with emulate() if name == "gfx950" else contextlib.nullcontext():
         yield Backend(name, "cpu" if name in ("cpu", "gfx950") else "cuda")
 

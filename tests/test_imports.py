@@ -89,7 +89,7 @@ def test_private_attributes_of_torchs_objects_are_in_that_module_too():
     assert found == {"nn/module.py": {*overridden, "_parameters", "_buffers"}, "layer.py": {"_parameters"}}
 
 
-@pytest.mark.parametrize("absent", ["mxfp4_mm.backends.(hopper|gfx950|portable)|transformers|vllm"])
+@pytest.mark.parametrize("absent", ["mxfp4_mm.backends.(hopper|nvidia|gfx950|portable)|transformers|vllm"])
 def test_importing_the_package_imports_no_backend_and_no_integration(absent):
     code = "import sys, mxfp4_mm; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, capture_output=True, text=True).stdout

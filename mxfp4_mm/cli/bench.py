@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from mxfp4_mm.backends import backend_for
 from mxfp4_mm.cli import options, timing
 from mxfp4_mm.cli.activations import refuse_file
 from mxfp4_mm.cli.benchmark import experts, host
@@ -24,9 +23,10 @@ from mxfp4_mm.cli.benchmark.race import COULD_NOT_RUN, Entrant, race
 from mxfp4_mm.cli.benchmark.rehearsal import Job, Step, add_jobs, rehearse
 from mxfp4_mm.cli.benchmark.report import EXPERTS, LINEAR, Row, all_rows, label_of, render, summarize
 from mxfp4_mm.cli.entry import ENTRY_ERRORS, describe_error, plan_of
-from mxfp4_mm.cli.machine import gpu_named, require_gpu, software_versions
+from mxfp4_mm.cli.machine import gpu_named, require_gpu, software_versions, use_backend
 from mxfp4_mm.cli.tables import shape_label
 from mxfp4_mm.leaderboard.configs import Shape
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Problem
 
 DEVICE = "cuda"
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_submission(parser)
     options.add_shapes(parser, "ranked", other_sets=("experts",))
     options.add_activation_bits(parser, default=None)
+    options.add_backend(parser)
     options.add_repeats(parser, 50)
     add_jobs(parser)
 
@@ -81,7 +82,7 @@ class Agenda:
         for shape in self.shapes:
             problem = Problem(*shape, gpu_named(self.arch), activation_bits=self.bits)
             with contextlib.suppress(Exception):  # It fails again in the race, which reports it.
-                plan = backend_for(self.arch).choose(problem)
+                plan = gemm.backend_for(self.arch).choose(problem)
                 if name := plan_of(entry, self.arch, shape) if entry else str(plan):
                     plans[shape] = name, len(plan.prepare(problem).steps)
         return plans
@@ -176,11 +177,15 @@ def peer_versions() -> dict[str, str]:
 def measure(args: argparse.Namespace) -> Row:
     options.chosen_shapes(args)  # Bad arguments are named even where there is no GPU.
     agenda = Agenda(args, require_gpu())
-    faults = rehearse(agenda.jobs(), args.jobs)
+    if args.backend and agenda.file and agenda.arch == "gfx950":
+        raise options.UsageError("on gfx950 a submission runs its own kernels, so --backend needs --activation-bits")
+    use_backend(args.backend)
+    faults = rehearse(agenda.jobs(), args.jobs, args.backend)
     return {
         "file": agenda.file and agenda.file.name,
         "device": torch.cuda.get_device_name(),
         "arch": agenda.arch,
+        "backend": args.backend,
         "versions": software_versions() | peer_versions(),
         "repeats": args.repeats,
         "flush_bytes": timing.FLUSH_BYTES,

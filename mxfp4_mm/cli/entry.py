@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.backends import backend_for
 from mxfp4_mm.cli.machine import gpu_named
 from mxfp4_mm.cli.options import LEADERBOARD, UsageError
 from mxfp4_mm.cli.tables import shape_label
@@ -19,6 +18,7 @@ from mxfp4_mm.emulator import UnsupportedError
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES, Shape
 from mxfp4_mm.leaderboard.reference import generate_input
 from mxfp4_mm.leaderboard.task import input_t
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Problem
 
 # What an entry's code can raise. Its sys.exit(0) must not become the command's verdict.
@@ -71,7 +71,7 @@ def plan_of(entry: ModuleType, arch: str, shape: Shape) -> str | None:
     """The plan that an entry built from this project chooses. Other entries do not say."""
     if not (hasattr(entry, "own_gemm") and all(shape)):
         return None
-    choose = entry.choose_plan if arch in ("gfx950", "cpu") else backend_for(arch).choose
+    choose = entry.choose_plan if arch in ("gfx950", "cpu") else gemm.backend_for(arch).choose
     return str(choose(Problem(*shape, gpu_named(arch))))
 
 

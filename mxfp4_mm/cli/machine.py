@@ -3,6 +3,7 @@
 import torch
 import triton
 
+from mxfp4_mm.backends import backend_for
 from mxfp4_mm.cli.options import UsageError
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Gpu
@@ -15,6 +16,17 @@ def require_gpu() -> str:
             "this needs a GPU, and torch finds none. `check` and `inspect` run without one, on an emulator"
         )
     return current_gpu().arch
+
+
+def use_backend(name: str | None) -> None:
+    """For the rest of this process, in place of the GPU's own."""
+    if name is None:
+        return
+    if name == "mma" and not (torch.version.cuda and torch.cuda.get_device_capability() >= (8, 0)):
+        raise UsageError(f"--backend mma needs an NVIDIA GPU from sm80 on, and this is {current_gpu().arch}")
+    gemm.backend_for = lambda arch: backend_for(arch if arch in ("cpu", "portable") else name)
+    gemm.site.cache_clear()
+    gemm.forget()
 
 
 def current_gpu() -> Gpu:

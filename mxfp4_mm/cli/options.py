@@ -59,6 +59,11 @@ def add_activation_bits(parser: argparse.ArgumentParser, default: int | None = 4
     parser.add_argument("--activation-bits", type=int, choices=(4, 8, 16), default=default, help=purpose)
 
 
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    purpose = "run the kernels of other GPUs on this one: mma is for Ampere, Ada and Blackwell (default: its own)"
+    parser.add_argument("--backend", choices=("mma", "portable"), help=purpose)
+
+
 def add_repeats(parser: argparse.ArgumentParser, default: int) -> None:
     parser.add_argument(
         "--repeats", type=parse_count, default=default, help=f"timed calls of each (default: {default})"

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from mxfp4_mm.backends import backend_for
 from mxfp4_mm.cli import options
 from mxfp4_mm.cli.benchmark.dense import Inputs
 from mxfp4_mm.cli.benchmark.race import COULD_NOT_RUN, reason_for
 from mxfp4_mm.cli.benchmark.rehearsal import Step, add_jobs, rehearse
 from mxfp4_mm.cli.entry import poisoned_allocations
-from mxfp4_mm.cli.machine import describe_versions, gpu_named, require_gpu, software_versions
+from mxfp4_mm.cli.machine import describe_versions, gpu_named, require_gpu, software_versions, use_backend
 from mxfp4_mm.cli.tables import shape_label
 from mxfp4_mm.cli.timing import device_times
 from mxfp4_mm.nn.gemm import gemm
@@ -32,13 +31,14 @@ HEAT_REPEATS = 7
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_shapes(parser, "ranked")
     options.add_activation_bits(parser)
+    options.add_backend(parser)
     options.add_repeats(parser, 50)
     add_jobs(parser)
 
 
 def candidate_plans(case: Inputs) -> list[Plan]:
     problem = Problem(*case.shape, gpu_named(case.arch), activation_bits=case.activation_bits)
-    return backend_for(case.arch).contenders(problem)
+    return gemm.backend_for(case.arch).contenders(problem)
 
 
 @dataclass(frozen=True)
@@ -109,18 +109,23 @@ def config_lines(row: dict[str, Any]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     shapes, arch = options.chosen_shapes(args), require_gpu()
+    use_backend(args.backend)
     bits = args.activation_bits
     cases = [Inputs(shape, bits, arch, DEVICE) for shape in shapes]
     with contextlib.redirect_stdout(sys.stderr):
-        faults = rehearse([[Trial(case, plan)] for case in cases for plan in candidate_plans(case)], args.jobs)
+        faults = rehearse(
+            [[Trial(case, plan)] for case in cases for plan in candidate_plans(case)], args.jobs, args.backend
+        )
         # Copies, so that a shape's tensors are freed after its turn.
         rows = [tune_shape(replace(case), args.repeats, faults) for case in cases]
     device, versions = torch.cuda.get_device_name(), software_versions()
     if args.json:
-        report = {"device": device, "arch": arch, "versions": versions, "activation_bits": bits, "shapes": rows}
+        report = {"device": device, "arch": arch, "backend": args.backend, "versions": versions}
+        report |= {"activation_bits": bits, "shapes": rows}
         print(json.dumps(report, indent=1))
     else:
-        table = "GFX950_GLUON in configs.py" if arch == "gfx950" else f"the pins in the plans.py of {arch}'s backend"
+        owner = args.backend or arch
+        table = "GFX950_GLUON in configs.py" if owner == "gfx950" else f"the pins in the plans.py of {owner}'s backend"
         purpose = f"For {table}" if bits == 4 else f"{bits}-bit activations: these cannot be pinned"
         print(f"# {purpose}. {device}; {describe_versions(versions)}.")
         print("\n".join(["{", *map(config_lines, rows), "}"]))

@@ -18,4 +18,8 @@ def describe_gpu(device: torch.device, active: Any) -> Gpu:
     with torch.cuda.device(device if on_gpu else -1):
         target = driver.active.get_current_target()
         properties = driver.active.utils.get_device_properties(driver.active.get_current_device())
-    return Gpu(f"sm{target.arch}" if target.backend == "cuda" else target.arch, properties["multiprocessor_count"])
+    count = properties["multiprocessor_count"]
+    if target.backend != "cuda":
+        return Gpu(target.arch, count)
+    rate = properties["mem_clock_rate"] * properties["mem_bus_width"] / 4 / properties["sm_clock_rate"]
+    return Gpu(f"sm{target.arch}", count, False, properties["max_shared_mem"], rate / count)

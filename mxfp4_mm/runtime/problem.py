@@ -12,6 +12,8 @@ class Gpu(NamedTuple):
     arch: str  # "cpu", or a GPU's name, such as "gfx950" or "sm90"
     processors: int  # SMs or CUs
     has_aiter: bool = False
+    shared_bytes: int = 0  # that one block may have. This and the next are known only on NVIDIA.
+    bytes_a_clock: float = 0  # DRAM's peak, for each SM
 
 
 class Problem(NamedTuple):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import assert_right, every_kernel, random_input, random_matrix
+from cases import assert_right, every_kernel, kernel_for, random_input, random_matrix
 
 import reference
 from submission import custom_kernel
@@ -129,11 +129,11 @@ def test_the_ends_of_the_scale_range_are_exact(backend, shape, a_scales, b_scale
 
 @every_kernel
 @pytest.mark.parametrize("scale", [253, 254])
-def test_weights_beyond_bfloat16_are_exact_except_in_the_portable_kernel(backend, shape, scale):
+def test_weights_beyond_bfloat16_are_exact_except_where_they_become_bfloat16(backend, shape, scale):
     data = input_with_scales(shape, [3], [scale], backend.device)
     output, expected = custom_kernel(data), reference.ref_kernel(data)
     assert expected.isfinite().all() and expected.any()
-    if backend.name == "portable":  # It multiplies in bfloat16, where these weights are infinite.
+    if kernel_for(shape, backend.device) in ("portable", "expanded"):  # In bfloat16 these weights are infinite.
         assert not output.isfinite().any()
         in_range = input_with_scales(shape, [3], [252], backend.device)
         assert torch.equal(custom_kernel(in_range), reference.ref_kernel(in_range))

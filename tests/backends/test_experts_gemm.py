@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from cases import on_gpu, random_matrix
+from cases import GPU_BACKENDS, on_gpu, random_matrix
 from float64 import Layer, assert_rows_close
 
 from mxfp4_mm.emulator import emulate
@@ -14,7 +14,7 @@ from mxfp4_mm.runtime import limits
 
 E, H, INTERMEDIATE, TOP_K = 5, 288, 96, 3
 with_kernels = pytest.mark.parametrize(
-    "backend", ["gfx950", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable"))], indirect=True
+    "backend", ["gfx950", *(pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS)], indirect=True
 )
 all_bits = pytest.mark.parametrize("bits", [4, 8, 16])
 

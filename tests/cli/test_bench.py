@@ -20,6 +20,7 @@ from mxfp4_mm.cli.benchmark import contenders, dense, experts, host, humming, re
 from mxfp4_mm.cli.benchmark.race import Entrant, WrongResult
 from mxfp4_mm.cli.benchmark.report import summarize
 from mxfp4_mm.emulator import emulate
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Schedule
 
@@ -36,7 +37,7 @@ def pretend_clock(monkeypatch):
     for module in (bench, tune):
         monkeypatch.setattr(module, "require_gpu", lambda: "gfx950")
         monkeypatch.setattr(module, "DEVICE", "cpu")
-        monkeypatch.setattr(module, "rehearse", lambda jobs, processes: {})
+        monkeypatch.setattr(module, "rehearse", lambda *arguments: {})
     for module, name in ((timing, "device_times"), (timing, "host_times"), (tune, "device_times")):
         monkeypatch.setattr(module, name, clock)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a pretend GPU")
@@ -147,7 +148,7 @@ def test_an_entry_that_lacks_a_module_is_not_called_wrong(pretend_clock, capsys,
 
 
 def test_what_broke_another_process_is_not_run(pretend_clock, capsys, monkeypatch):
-    def rehearse(jobs, processes):
+    def rehearse(jobs, processes, backend):
         return {step: "it broke" for step in jobs[0] if isinstance(step, Entrant) and step.name == "bf16 hipBLAS"}
 
     monkeypatch.setattr(bench, "rehearse", rehearse)
@@ -209,6 +210,17 @@ class FaultyPlan(TorchPlan):
         if self.fault in WANTS:
             raise RuntimeError(self.fault)
         return Schedule(())
+
+
+def test_another_backend_is_timed_and_named(pretend_gpu, capsys, monkeypatch, request):
+    monkeypatch.setattr(gemm, "backend_for", gemm.backend_for)
+    request.addfinalizer(gemm.forget)
+    request.addfinalizer(gemm.site.cache_clear)
+    report = bench_json(capsys, SHAPE, "--backend=portable", "--activation-bits=16")
+    (row,) = report["sets"]["given"]["shapes"]
+    assert report["backend"] == "portable" and row["plan"].startswith("portable") and "linear" in row["us"]
+    assert main(["bench", SHAPE, "--backend=portable"]) == 2
+    assert "a submission runs its own kernels" in capsys.readouterr().err
 
 
 def test_tune_drops_what_fails_and_prints_the_fastest_as_an_entry(pretend_gpu, capsys, monkeypatch):

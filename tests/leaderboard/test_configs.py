@@ -17,7 +17,7 @@ def test_every_pinned_entry_is_chosen_on_its_gpu_and_on_no_other():
         for shape, entry in backend.pins.items():
             problem = Problem(*shape, Gpu(arch, 128))
             assert backend.choose(problem) == backend.plan_from_entry(entry)
-            assert backend_for("portable").choose(problem).kernel == "portable"
+            assert backend_for("portable").choose(problem).kernel in ("portable", "expanded")
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_every_pinned_entry_is_chosen_on_its_gpu_and_on_no_other():
         ("gfx950", {}, "whose 'kernel' is"),
         ("gfx950", {"kernel": "hopper_lanes", "block_m": 16, "block_n": 32}, "this GPU runs: shared_rows"),
         ("sm90", {"kernel": "shared_rows", **TILE}, "this GPU runs: hopper_"),
-        ("sm80", {"kernel": "dot_scaled", **TILE}, "this GPU runs: portable$"),
+        ("sm80", {"kernel": "dot_scaled", **TILE}, "this GPU runs: mma, expanded$"),
         ("gfx950", {"kernel": "shared_rows", **TILE, "num_warps": 4}, "has no 'num_warps', only .*, warps,"),
         ("gfx950", {"kernel": "shared_rows", "block_m": 16}, "needs block_n, block_k$"),
         ("gfx950", {"kernel": "shared_rows", **TILE, "block_k": "512"}, "'block_k' of the shared_rows kernel must be"),

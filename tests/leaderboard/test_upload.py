@@ -53,7 +53,7 @@ def test_without_the_package_another_gpu_runs_the_portable_kernel_and_warns_once
     with pytest.warns(UserWarning, match="no tuned kernel for sm90.*Install mxfp4-mm") as caught:
         check_two_shapes()
     assert len(caught) == 1
-    assert {launch.name for launch in as_another_gpu} == {"plain_gemm"}
+    assert {launch.name for launch in as_another_gpu} == {"round_rows", "plain_gemm"}
 
 
 def test_a_ranked_shape_gets_the_portable_plan_on_another_gpu():

@@ -13,7 +13,7 @@ from mxfp4_mm.formats.mxfp4 import from_mxfp4
 from mxfp4_mm.runtime.problem import Gpu
 from mxfp4_mm.runtime.schedule import Launch, Schedule, TorchCall, ceil_div
 
-SLAB_ELEMENTS = 2**20  # on the CPU
+CPU_SLAB = 2**20  # elements
 
 
 @triton.jit(do_not_specialize=["first", "rows"])
@@ -26,10 +26,10 @@ def expand_weights(
     n0 = (first + top).to(tl.int64)  # A stack of experts may pass 2 GiB.
     row, word = tl.arange(0, 32)[:, None, None], k0 // 8 + tl.arange(0, 32)[None, :, None]
     inside = (top + row < rows) & (word < K // 8)
-    words = (b + code_offset(n0, 0, K)).to(tl.pointer_type(tl.uint32)) + code_offset(row, 4 * word, K) // 4
+    words = (b + code_offset(n0, 0, K)).to(tl.pointer_type(tl.int32)) + code_offset(row, 4 * word, K) // 4
     exponents = tl.load(scales + scale_offset(n0, 0, K) + scale_offset(row, word // 4, K), inside)
     place = tl.arange(0, 8)[None, None, :]
-    values = decode_nibbles(tl.load(words, inside) >> 4 * place, scale_values(exponents))
+    values = decode_nibbles(tl.load(words, inside) << 28 - 4 * place, scale_values(exponents))
     tl.store(dense + top.to(tl.int64) * K + (row * K + 8 * word + place), values.to(dense.dtype.element_ty), inside)
 
 
@@ -40,7 +40,7 @@ def expand_launch(first: int, rows: int, k: int, dense: str) -> Launch:
 
 def torch_expand(n: int, k: int, b: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
     b, scales = b.flatten(0, -2), unshuffle_scales(scales.flatten(0, -2), n, k)
-    slab = max(SLAB_ELEMENTS // k // 16, 1) * 16
+    slab = max(CPU_SLAB // k // 16, 1) * 16
     for start in range(0, n, slab):
         rows = slice(start, start + slab)
         out[rows] = from_mxfp4(unshuffle_codes(b[rows], n - start), scales[rows])

@@ -193,7 +193,7 @@ def sort_schedule(problem: Problem, prefixes: Mapping[int, str]) -> Schedule:
     bins = max(64, 1 << (experts - 1).bit_length())
     span = ceil_div(m, CHUNK * MOST_WORKGROUPS) * CHUNK
     grid = (ceil_div(m, span),)
-    warps = CHUNK // (32 if problem.gpu.arch.startswith("sm") else 64)  # With spare threads, each would load a chunk.
+    warps = CHUNK // (64 if problem.gpu.arch.startswith("gfx9") else 32)  # With spare threads, each would load a chunk.
     launches: list[Launch] = []
     scratch: list[Scratch] = []
 

@@ -1,7 +1,7 @@
 """The plain Triton GEMM: a loop over K with layouts left to the compiler. A backend supplies the multiplication."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import triton
 import triton.language as tl
@@ -63,7 +63,12 @@ def tile_product(
                 load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
             )
         codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, PLAN.b_cache))
-        exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, PLAN.b_cache))
+        if BLOCK_K == 128:  # Half of a block of scales.
+            exponents = unshuffle_scale_tile(load_span(scales, k0 // 256 * 256, 1, 256, PADDED_K, RAGGED, ""))
+            low, high = tl.split(exponents.reshape(BLOCK_N, 2, 4).permute(0, 2, 1))
+            exponents = tl.where(k0 % 256 == 0, low, high)
+        else:
+            exponents = unshuffle_scale_tile(load_span(scales, k0, 1, BLOCK_K, PADDED_K, RAGGED, PLAN.b_cache))
         if K % 256 != 0:  # The padding may be NaN, which a zero code would not hide.
             exponents = tl.where((k0 // 32 + tl.arange(0, BLOCK_K // 32) < K // 32)[None, :], exponents, 0)
         acc = PLAN.multiply(x, codes, exponents, acc, PLAN)
@@ -102,12 +107,13 @@ def plain_gemm(
 class PlainPlan(TiledPlan):
     """Its kernel's parts: `multiply(x, codes, exponents, acc, PLAN)` adds a step, and `fence(acc)` follows the last."""
 
+    depths: ClassVar[tuple[int, ...]] = (256, 512, 1024)
     stages: int = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("block_n", (32, 64, 128, 256))  # The scales are shuffled in blocks of 32 x 256.
-        self.require("block_k", (256, 512, 1024))
+        self.require("block_k", self.depths)
         self.require("warps", (2, 4, 8, 16))  # With one, Triton falls back to bf16 MFMA on gfx950.
         self.require("stages", range(1, 5))
 

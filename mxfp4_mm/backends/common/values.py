@@ -13,7 +13,5 @@ def scale_values(exponents: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_nibbles(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The values of the low four bits. Spread over a float16's fields, a code reads as 2^-14 times its value."""
-    bits = codes.to(tl.uint16)
-    small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
-    return (small * 16384.0).to(tl.float32) * scales
+    """The top four bits of int32 codes, in float32. Spread over its fields, a code reads as 2^-126 times its value."""
+    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales

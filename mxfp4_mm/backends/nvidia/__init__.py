@@ -1,1 +1,1 @@
-"""What the kernels of every NVIDIA GPU share: PTX wrappers, the decode of the weights, and the rounding of A."""
+"""What every NVIDIA GPU shares, and the mma.sync kernel for those that have no wgmma."""

@@ -33,6 +33,8 @@ from mxfp4_mm.backends.nvidia.values import (
     LEAST_SHIFT,
     halves_on_grid,
     pair_amax,
+    pair_fma,
+    pair_max,
     pair_of_scale,
     pair_product,
     paired_as_spread,
@@ -192,3 +194,27 @@ def round_to_bf16(pairs: Pairs, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> li
     else:
         terms = (pairs,)
     return [paired_as_spread(term) for term in terms]
+
+
+@gluon.jit
+def round_half_group(pairs: Pairs, BITS: tl.constexpr, IS_HALF: tl.constexpr) -> Pairs:
+    """The MXFP4 or MXFP8 values, as bf16, of 16 elements whose group's others the next lane has. It runs on sm80.
+
+    The sum of an element and 96 or 24 times its binade has E2M1's or E4M3's spacing, so bf16 does the rounding.
+    """
+    LEAST_BINADE: tl.constexpr = (127 if BITS == 4 else 121) * BOTH_EXPONENTS
+    SHIFT: tl.constexpr = 0x42C042C0 if BITS == 4 else 0x41C041C0
+    pairs = [as_bf16_pair(pair, IS_HALF) for pair in pairs]
+    amax = pairs[0] & 0x7FFF7FFF
+    for i in gl.static_range(1, len(pairs)):
+        amax = pair_max(amax, pairs[i] & 0x7FFF7FFF)
+    amax = pair_max(amax, from_lane_xor(amax, 1))
+    amax = gl.maximum(amax >> 16, amax & 0xFFFF)
+    exponent = scale_exponent(amax, BITS)
+    scale = gl.where(amax >= INFINITE_BF16, 0x7FFF7FFF, pair_of_scale(exponent))
+    rounded: Pairs = ()
+    for i in gl.static_range(len(pairs)):
+        element = pair_fma(pairs[i], (254 - exponent) * BOTH_EXPONENTS, 0)
+        binade = pair_max(element & 0x7F807F80, LEAST_BINADE)
+        rounded += (pair_fma(pair_fma(binade, SHIFT - 0x7FFF8000, pair_fma(binade, SHIFT, element)), scale, 0),)
+    return rounded

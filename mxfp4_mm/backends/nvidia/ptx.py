@@ -146,6 +146,11 @@ def load_shared(address: tl.tensor, WORDS: tl.constexpr) -> Words:
 
 
 @gluon.jit
+def load_shared_half(address: tl.tensor) -> tl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
 def load_global(pointer: tl.tensor, inside: tl.tensor, WORDS: tl.constexpr) -> Words:
     """Zeros where not `inside`."""
     code: tl.constexpr = load_code("global", WORDS, True)
@@ -227,6 +232,12 @@ def copy_or_zero_async(to: tl.tensor, source: tl.tensor, wanted: tl.tensor, zero
 @gluon.jit
 def await_copies() -> None:
     instruction("cp.async.wait_all;")
+
+
+@gluon.jit
+def await_copy_groups(PENDING: tl.constexpr) -> None:
+    """All of this thread's groups but the latest PENDING."""
+    execute("cp.async.wait_group $1;", ",n", (PENDING,))
 
 
 @gluon.jit

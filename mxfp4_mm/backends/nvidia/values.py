@@ -60,6 +60,17 @@ def pair_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
+def pair_fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    """Before sm90, this is bf16's only arithmetic."""
+    return compute("fma.rn.bf16x2 $0, $1, $2, $3;", (x, y, z))
+
+
+@gluon.jit
+def pair_max(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return compute("max.NaN.bf16x2 $0, $1, $2;", (x, y))
+
+
+@gluon.jit
 def pair_amax(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """The larger magnitudes, under signs that mean nothing. A NaN wins."""
     return compute("max.NaN.xorsign.abs.bf16x2 $0, $1, $2;", (x, y))

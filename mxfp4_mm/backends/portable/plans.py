@@ -2,42 +2,54 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
+from mxfp4_mm.backends.common.expanded import ExpandedPlan, expanded_plan
 from mxfp4_mm.backends.common.experts_gemm import grouped_schedule, rows_per_weight
 from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.common.plain_gemm import PlainPlan, plain_gemm
-from mxfp4_mm.backends.portable.dot import software_dot, software_dot_8, software_dot_16
+from mxfp4_mm.backends.common.rounding import rounding_schedule
+from mxfp4_mm.backends.portable.dot import decoded_dot
 from mxfp4_mm.runtime.backend import Backend
 from mxfp4_mm.runtime.problem import Problem
-from mxfp4_mm.runtime.schedule import Plan, Schedule, as_constexpr, ceil_div
+from mxfp4_mm.runtime.schedule import Plan, Schedule, as_constexpr
 
 
 @dataclass(frozen=True)
 class PortablePlan(PlainPlan):
-    """The plain GEMM with a software convert."""
+    """The plain GEMM in bfloat16. With 4 or 8 bits, a first launch rounds A."""
 
     kernel = "portable"
+    depths = (128, 256)
     xcds, b_cache, out_cache = 1, "", ""
 
     def prepare(self, problem: Problem) -> Schedule:
-        inputs, multiply = ("a", "b", "scales", "scales"), software_dot
-        if problem.activation_bits != 4:
-            multiply = software_dot_8 if problem.activation_bits == 8 else software_dot_16
-        plan = as_constexpr(self, a_bits=16, multiply=multiply, fence=None)
+        a, before = "a", Schedule(())
+        if problem.activation_bits != 16:
+            a, before, problem = "a_rounded", rounding_schedule(problem), problem._replace(strides=None)
+        inputs, plan = (a, "b", "scales", "scales"), as_constexpr(self, a_bits=16, multiply=decoded_dot, fence=None)
         if problem.experts:
-            return grouped_schedule(self, problem, inputs, PLAN=plan)
-        return self.schedule(plain_gemm, problem, inputs, PLAN=plan)
+            return before.then(grouped_schedule(self, problem, inputs, PLAN=plan))
+        return before.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
 
 
 def portable_heuristic(problem: Problem) -> PortablePlan:
     m, n, k = problem.shape
     if problem.experts:
         return replace(portable_heuristic(problem._replace(m=rows_per_weight(problem), experts=0)), split_k=1)
-    if m > 32:
-        return PortablePlan(block_m=64, block_n=128, block_k=256, warps=8)
-    block_m = 16 if m <= 16 else 32
-    # Split K until there are two workgroups a processor, but leave each two steps to overlap.
-    split_k = max(1, min(2 * problem.gpu.processors // ceil_div(n, 64), k // 512, 8))
-    return PortablePlan(block_m=block_m, block_n=64, block_k=256, split_k=split_k)
+    # A lane decodes 64 weights a step. With more it spills, and with fewer it loads only part of a group.
+    block_k = 256 if problem.gpu.arch.startswith("gfx9") else 128
+    # RDNA holds each operand twice, and float16 has two terms. Neither leaves the registers for a tall tile.
+    if m > 32 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
+        return PortablePlan(block_m=64, block_n=128, block_k=block_k, warps=8)
+    plan = PortablePlan(block_m=16 if m <= 16 else 32, block_n=64, block_k=block_k)
+    # Split K until there are four workgroups a processor, but leave each a few steps to overlap.
+    return replace(plan, split_k=max(1, min(4 * problem.gpu.processors // plan.tiles(m, n), k // 512, 8)))
+
+
+def portable_or_expanded(problem: Problem) -> Plan:
+    """With more than one tile of rows, the portable kernel decodes slower than a dense matmul reads."""
+    return expanded_plan(problem) if problem.m > 32 and not problem.experts else portable_heuristic(problem)
 
 
 def portable_candidates(problem: Problem) -> list[Plan]:
@@ -46,8 +58,8 @@ def portable_candidates(problem: Problem) -> list[Plan]:
         replace(usual, block_n=block_n, warps=warps, split_k=split_k, stages=stages)
         for block_n, warps in ((32, 4), (64, 4), (128, 8))
         for split_k in sorted({1, usual.split_k})
-        for stages in (1, 2)
+        for stages in (2, 3)
     ]
 
 
-PORTABLE_BACKEND = Backend((PortablePlan,), portable_heuristic, portable_candidates, experts_schedule)
+PORTABLE_BACKEND = Backend((PortablePlan, ExpandedPlan), portable_or_expanded, portable_candidates, experts_schedule)

@@ -18,6 +18,7 @@ import torch
 from tqdm import tqdm
 
 from mxfp4_mm.cli.entry import ENTRY_ERRORS, describe_error
+from mxfp4_mm.cli.machine import use_backend
 from mxfp4_mm.cli.options import parse_count
 
 Step = Callable[[], object]  # hashable, and fit for pickle
@@ -36,10 +37,11 @@ def probe_gpu() -> None:
     torch.cuda.empty_cache()  # The other processes need the memory.
 
 
-def start() -> None:
+def start(backend: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C, held back until now, ends it with no traceback.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The report alone goes to stdout.
+    use_backend(backend)
     probe_gpu()
 
 
@@ -49,7 +51,7 @@ def run_step(step: Step) -> None:
     probe_gpu()
 
 
-def rehearse(jobs: Sequence[Job], processes: int) -> dict[Step, str]:
+def rehearse(jobs: Sequence[Job], processes: int, backend: str | None = None) -> dict[Step, str]:
     """Runs the jobs, and returns the steps that left their process unusable, with the reasons."""
     waiting, faults, stopped = deque(jobs), {}, threading.Event()
 
@@ -59,7 +61,7 @@ def rehearse(jobs: Sequence[Job], processes: int) -> dict[Step, str]:
         while (steps or waiting) and not stopped.is_set():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # The process inherits this.
-                if error := process.submit(start).exception():
+                if error := process.submit(start, backend).exception():
                     if not stopped.is_set():
                         tqdm.write(f"a process could not start compiling: {describe_error(error)}", sys.stderr)
                     return

@@ -90,6 +90,7 @@ def all_rows(report: Row) -> list[Row]:
 def render(report: Row) -> str:
     subject = report["subject"]
     title = f"`{report['file']}`" if report["file"] else "mxfp4-mm"
+    title += f", with the {report['backend']} backend forced," if report["backend"] else ""
     parts = [
         f"{title} on {report['device']} ({report['arch']}); {describe_versions(report['versions'])}.",
         f"Times are in µs: the median of {report['repeats']} calls between two device events. Contenders take turns, "
