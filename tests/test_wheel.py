@@ -44,6 +44,8 @@ def test_check_runs_from_any_folder(site, tmp_path):
     assert "1 of 1 shapes pass" in python(*command, cwd=tmp_path, path=site)
 
 
-def test_the_readmes_snippet_runs(site, tmp_path):
-    _, snippet = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert python("-c", snippet + "print(mxfp4_mm.__file__)", cwd=tmp_path, path=site).startswith(str(site))
+def test_the_readmes_snippets_run(site, tmp_path):
+    """The leaderboard's runs in a clone, and the one for a model needs a download."""
+    entry, _, layers = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    assert python("-c", entry + "print(good)", cwd=ROOT) == "True\n"
+    assert python("-c", layers + "print(mxfp4_mm.__file__)", cwd=tmp_path, path=site).startswith(str(site))

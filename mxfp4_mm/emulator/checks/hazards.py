@@ -1,4 +1,13 @@
-"""Wait states that software must leave between instructions. The compiler cannot see into inline asm to add them."""
+"""Wait states that software must leave between instructions. The compiler cannot see into inline asm to add them.
+
+1: from the FP4 convert, or another write to part of a register, to any vector use of that register;
+   from a transcendental to another kind of vector instruction that reads it;
+   from a vector result to a `v_readlane` or `v_readfirstlane` that reads it.
+2: from a vector result to an MFMA, DPP or permlane swap that reads it;
+   from a store of over 64 bits to a write of its data.
+From an MFMA of p passes (4 for FP4 at 16x16): p + 4 to a use of its result, except as the next addend, and p - 1 to a
+write of its addend. Float32 and 4x4 MFMAs, and overlapping addends, are the exceptions.
+"""
 
 from dataclasses import dataclass, field
 from enum import Flag, auto

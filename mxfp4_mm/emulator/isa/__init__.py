@@ -1,4 +1,8 @@
-"""The instruction set: one table for each unit, from opcode to a function that builds the instruction's step."""
+"""The instruction set: one table for each unit, from opcode to a function that builds the instruction's step.
+
+Most opcodes are one `Elementwise` line, which also gives them their modifiers and the detectors. Its arguments are
+NumPy arrays that broadcast to [workgroup, wave, lane], so a value that all workgroups share is computed once.
+"""
 
 from ..assembly import Instruction
 from ..errors import UnsupportedError
