@@ -35,7 +35,7 @@ class DirectProgram(Program):
         strides = [1]
         for extent in shape[:0:-1]:
             strides.insert(0, extent * strides[0])
-        self.result = shape, tuple(strides), self.dtype
+        self.result = tuple(shape), tuple(strides), self.dtype
         self.offsets: list[int] = []
         self.scratch_bytes = 0
         for _, size, kind in schedule.scratch:
