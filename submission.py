@@ -1301,7 +1301,7 @@ class PortablePlan(PlainPlan):
 def portable_heuristic(problem):
     m, n, k = problem.shape
     block_k = 256 if problem.gpu.arch.startswith("gfx9") else 128
-    if m > 32 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
+    if m > 64 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
         return PortablePlan(block_m=64, block_n=128, block_k=block_k, warps=8)
     plan = PortablePlan(block_m=16 if m <= 16 else 32, block_n=64, block_k=block_k)
     return replace(plan, split_k=max(1, min(4 * problem.gpu.processors // plan.tiles(m, n), k // 512, 8)))

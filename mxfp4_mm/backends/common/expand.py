@@ -24,13 +24,15 @@ def expand_weights(
     ACROSS: tl.constexpr = (K + 255) // 256
     top, k0 = tl.program_id(0) // ACROSS * 32, tl.program_id(0) % ACROSS * 256
     n0 = (first + top).to(tl.int64)  # A stack of experts may pass 2 GiB.
-    row, word = tl.arange(0, 32)[:, None, None], k0 // 8 + tl.arange(0, 32)[None, :, None]
+    row, word = tl.arange(0, 32)[:, None], k0 // 8 + tl.arange(0, 32)[None, :]
     inside = (top + row < rows) & (word < K // 8)
     words = (b + code_offset(n0, 0, K)).to(tl.pointer_type(tl.int32)) + code_offset(row, 4 * word, K) // 4
     exponents = tl.load(scales + scale_offset(n0, 0, K) + scale_offset(row, word // 4, K), inside)
-    place = tl.arange(0, 8)[None, None, :]
-    values = decode_nibbles(tl.load(words, inside) << 28 - 4 * place, scale_values(exponents))
-    tl.store(dense + top.to(tl.int64) * K + (row * K + 8 * word + place), values.to(dense.dtype.element_ty), inside)
+    codes = tl.load(words, inside)[:, :, None] << 28 - 4 * tl.arange(0, 8)[None, None, :]
+    # With a third axis, Triton would give each lane of the store another row.
+    values = decode_nibbles(codes, scale_values(exponents)[:, :, None]).reshape(32, 256).to(dense.dtype.element_ty)
+    column = k0 + tl.arange(0, 256)[None, :]
+    tl.store(dense + top.to(tl.int64) * K + (row * K + column), values, (top + row < rows) & (column < K))
 
 
 def expand_launch(first: int, rows: int, k: int, dense: str) -> Launch:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mxfp4_mm.backends.common.expanded import ExpandedPlan, expanded_plan
 from mxfp4_mm.backends.common.experts_gemm import rows_per_weight
 from mxfp4_mm.backends.common.experts_schedule import experts_schedule
-from mxfp4_mm.backends.nvidia.costs import RESERVED_BYTES, expanded_clocks, mma_clocks
+from mxfp4_mm.backends.nvidia.costs import RESERVED_BYTES, clocks
 from mxfp4_mm.backends.nvidia.mma import MmaPlan
 from mxfp4_mm.runtime.backend import Backend
 from mxfp4_mm.runtime.problem import Problem
@@ -14,24 +14,8 @@ from mxfp4_mm.runtime.schedule import Plan
 
 HEIGHTS = (8, 16, 32, 48, 64)
 # (block_n, block_k, warps, k_warps). Narrow tiles fill the GPU with no second launch, and wide ones read less of A.
-SHORT_TILES = (
-    (32, 512, 8, 8),
-    (64, 512, 8, 4),
-    (64, 256, 4, 2),
-    (128, 256, 4, 2),
-    (32, 1024, 8, 8),
-    (128, 256, 8, 2),
-    (32, 512, 4, 4),
-)
-TALL_TILES = (
-    (32, 256, 4, 4),
-    (64, 256, 8, 4),
-    (128, 128, 4, 2),
-    (256, 128, 8, 2),
-    (128, 256, 8, 4),
-    (64, 128, 4, 2),
-    (32, 512, 8, 8),
-)
+SHORT_TILES = ((32, 512, 8, 8), (64, 256, 4, 2))
+TALL_TILES = ((32, 256, 4, 4), (32, 512, 8, 8), (128, 128, 4, 2), (128, 256, 8, 4))
 MOST_STAGES = 6
 
 
@@ -66,12 +50,10 @@ def ranked_plans(problem: Problem) -> list[Plan]:
     if rows > 32 and not problem.experts:
         heights = [32, 48, 64]
     kind = problem.gpu.shared_bytes, problem.activation_bits != 16, bool(problem.experts)
-    times: dict[Plan, float] = {
-        plan: mma_clocks(plan, problem) for height in heights for plan in plans_of(height, *kind)
-    }
+    plans: list[MmaPlan | ExpandedPlan] = [plan for height in heights for plan in plans_of(height, *kind)]
     if rows > 64 and not problem.experts:
-        times[expanded_plan(problem)] = expanded_clocks(expanded_plan(problem), problem)
-    return sorted(times, key=times.__getitem__)
+        plans.append(expanded_plan(problem))
+    return [*sorted(plans, key=lambda plan: clocks(plan, problem))]
 
 
 MMA_BACKEND = Backend(

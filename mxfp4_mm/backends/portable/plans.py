@@ -40,7 +40,7 @@ def portable_heuristic(problem: Problem) -> PortablePlan:
     # A lane decodes 64 weights a step. With more it spills, and with fewer it loads only part of a group.
     block_k = 256 if problem.gpu.arch.startswith("gfx9") else 128
     # RDNA holds each operand twice, and float16 has two terms. Neither leaves the registers for a tall tile.
-    if m > 32 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
+    if m > 64 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
         return PortablePlan(block_m=64, block_n=128, block_k=block_k, warps=8)
     plan = PortablePlan(block_m=16 if m <= 16 else 32, block_n=64, block_k=block_k)
     # Split K until there are four workgroups a processor, but leave each a few steps to overlap.
@@ -48,8 +48,8 @@ def portable_heuristic(problem: Problem) -> PortablePlan:
 
 
 def portable_or_expanded(problem: Problem) -> Plan:
-    """With more than one tile of rows, the portable kernel decodes slower than a dense matmul reads."""
-    return expanded_plan(problem) if problem.m > 32 and not problem.experts else portable_heuristic(problem)
+    """The portable kernel decodes the weights again for each tile of rows."""
+    return expanded_plan(problem) if problem.m > 64 and not problem.experts else portable_heuristic(problem)
 
 
 def portable_candidates(problem: Problem) -> list[Plan]:

@@ -11,7 +11,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from mxfp4_mm.backends import backend_for
-from mxfp4_mm.backends.nvidia.costs import mma_clocks
+from mxfp4_mm.backends.nvidia.costs import clocks
 from mxfp4_mm.backends.nvidia.plans import HEIGHTS, MMA_BACKEND, tiles_of
 from mxfp4_mm.runtime.problem import Gpu, Problem
 
@@ -62,7 +62,7 @@ def test_each_gpu_gets_its_backend():
 def test_few_rows_fill_the_gpu_and_a_row_more_never_costs_much_more(gpu, n, k):
     problems = [Problem(m, n, k, gpu, activation_bits=16) for m in range(1, 65)]
     plans = [MMA_BACKEND.choose(problem) for problem in problems]
-    times = torch.tensor([mma_clocks(plan, problem) for plan, problem in zip(plans, problems, strict=True)])
+    times = torch.tensor([clocks(plan, problem) for plan, problem in zip(plans, problems, strict=True)])
     assert (times[1:] / times[:-1]).max() < 2
     across, splits = plans[0].prepare(problems[0]).steps[0].grid
     assert across * splits >= min(gpu.processors / 2, n // 32)
