@@ -15,7 +15,9 @@ def state_dict(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """
 
     def to_cpu(layer: PackedModule, state: dict[str, torch.Tensor], prefix: str, _: Any) -> None:
-        state.update({key: state[key].cpu() for key in (prefix + key for key in layer._keys) if not state[key].is_meta})
+        for key in (prefix + key for key in layer._keys):
+            if key in state and not state[key].is_meta:  # A save may have renamed it.
+                state[key] = state[key].cpu()
 
     with contextlib.ExitStack() as hooks:
         for layer in model.modules() if hasattr(model, "peft_config") else ():

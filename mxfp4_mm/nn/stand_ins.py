@@ -18,9 +18,9 @@ STACKS = ("gate_up_proj", "down_proj")
 
 
 class StandIn(torch.Tensor):
-    """[0, E, N, K], for a stack [E, N, K]."""
+    """A stack's shape, behind a dimension of 0. Each is made for one use."""
 
-    update: LowRank | None = None
+    factors: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @property
     def ds_shape(self) -> torch.Size:
@@ -30,10 +30,9 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.baddbmm:
-            stack, b, a = args
-            updated = stack.detach()
-            updated.update = LowRank(a * kwargs["alpha"], b)
-            return updated
+            stack, left, right = args
+            stack.factors = left * kwargs["alpha"], right
+            return stack
         return super().__torch_function__(function, types, args, kwargs)
 
     def __iadd__(self, other: Any) -> NoReturn:
@@ -48,6 +47,8 @@ class StandIn(torch.Tensor):
 
 class AdaptableStacks(PackedModule):
     """Each stack's name is a buffer of None, which torch can parametrize, and which nothing saves, moves or counts."""
+
+    is_transposed = False  # Whether the model's own stacks are [E, K, N], as gpt-oss's are. PEFT reads it too.
 
     def _add_stand_ins(self) -> None:
         for name in STACKS:
@@ -64,7 +65,8 @@ class AdaptableStacks(PackedModule):
         if name not in STACKS:
             return found
         experts, n, groups, group_bytes = self._slot(f"{name}_blocks").shape
-        codes, shape = getattr(self, self._keys[0]), (0, experts, n, 2 * groups * group_bytes)
+        codes, k = getattr(self, self._keys[0]), 2 * groups * group_bytes
+        shape = (0, experts, k, n) if self.is_transposed else (0, experts, n, k)
         device = "cpu" if codes.is_meta else codes.device  # Or accelerate would ask for its values.
         return torch.empty(shape, dtype=self._float_dtype(), device=device).as_subclass(StandIn)
 
@@ -85,8 +87,13 @@ class AdaptableStacks(PackedModule):
         """What the active adapter adds to each stack."""
         if "parametrizations" not in self._modules:
             return None, None
-        up, down = (getattr(self, name).update for name in STACKS)
-        return up, down
+        return self._update(STACKS[0]), self._update(STACKS[1])
+
+    def _update(self, name: str) -> LowRank | None:
+        if (factors := getattr(self, name).factors) is None:
+            return None
+        left, right = factors
+        return LowRank(left.mT, right.mT) if self.is_transposed else LowRank(right, left)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """PEFT loads with strict=False. An adapter's tensors come here only if it has not wrapped the layer."""
