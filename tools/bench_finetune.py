@@ -119,6 +119,7 @@ def main(arguments: list[str] | None = None) -> int:
             except Exception:
                 runs[experts], failed = {"error": traceback.format_exc()}, True
             gc.collect()  # PEFT's model is in a cycle.
+            torch.cuda.empty_cache()
             print(name, experts, runs[experts], file=sys.stderr)
             results[name] = runs | {"speedup": speedup(runs)}
             if options.output:

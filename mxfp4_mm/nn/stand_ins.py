@@ -4,6 +4,7 @@ PEFT looks for a stack in each module's own `named_parameters`. For the length o
 parametrization, baddbmm(stack, B, A). So a layer lists an empty stand-in for each stack, which takes note of B and A.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -98,5 +99,6 @@ class AdaptableStacks(PackedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """PEFT loads with strict=False. An adapter's tensors come here only if it has not wrapped the layer."""
         super()._load_from_state_dict(state_dict, prefix, *others)
-        if stray := [key for key in state_dict if key.startswith(prefix) and ".lora_" in key[len(prefix) - 1 :]]:
+        pattern = re.compile(rf"{re.escape(prefix)}(base_layer\.|\d+\.\w+\.)?lora_")  # The stacks', or an expert's.
+        if stray := [key for key in state_dict if pattern.match(key)]:
             others[-1].append(f"{stray[0]} would be dropped: name {' and '.join(STACKS)} in target_parameters")
