@@ -235,7 +235,7 @@ def test_in_slabs(layer, device, slab, monkeypatch):
 @pytest.mark.parametrize("kind", ["linear", "experts"])
 def test_one_slab_is_alive_at_a_time_and_none_outlives_the_call(kind, monkeypatch):
     monkeypatch.setattr(transposed, "SLAB_BYTES", slab := 2**21)
-    monkeypatch.setattr("mxfp4_mm.backends.common.expand.SLAB_ELEMENTS", 2**13)
+    monkeypatch.setattr("mxfp4_mm.backends.common.expand.CPU_SLAB", 2**13)
     x = random_matrix(2, 256, 0).requires_grad_()
     if kind == "linear":
         grad, operands = x.new_ones(2, 2**14), MXFP4Linear(256, 2**14)
