@@ -154,7 +154,9 @@ def empty_layer(module: Any, activation_bits: int, dtype: torch.dtype) -> Layer:
         vars(layer)["was_conv1d"] = is_conv1d(module)  # Other tools cannot read such a layer from a checkpoint.
         return layer
     bias, gate = hasattr(module, EXPERT_BIASES[0]), gate_of(module)
-    return MXFP4Experts(shape[0], shape[1], shape[2], bias, "meta", dtype, gate=gate, activation_bits=activation_bits)
+    stack = MXFP4Experts(shape[0], shape[1], shape[2], bias, "meta", dtype, gate=gate, activation_bits=activation_bits)
+    stack.is_transposed = module.is_transposed  # PEFT's wrapper keeps this orientation after model.dequantize().
+    return stack
 
 
 def quantized_layer(module: nn.Module, activation_bits: int) -> Layer:

@@ -94,7 +94,9 @@ def test_the_owner_of_the_format_loads_what_we_save(family, bits, tmp_path):
     assert method == ("mxfp4" if family == "gpt_oss" else "compressed-tensors")
     if method == "compressed-tensors":
         pytest.importorskip("compressed_tensors")
-    theirs, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    # Left to itself, transformers may fetch a kernel from the hub.
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if method == "mxfp4" else {}
+    theirs, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True, **options)
     assert not any(info.values())
     assert error(logits(theirs), logits(model)) < (0.03 if bits == 8 else 0.01)  # Its 8-bit scales can saturate.
 

@@ -135,7 +135,7 @@ def test_two_active_adapters_on_experts_are_refused():
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize("case", ["all-linear"])
+@pytest.mark.parametrize("case", ["all-linear", "one stack"])
 def test_merging_is_refused_with_the_way_that_works(case, safe_merge):
     family, options = CASES[case]
     model = adapted(twins(family)[0], **options).eval()
