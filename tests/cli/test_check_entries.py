@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -165,7 +166,9 @@ def test_the_reference_out_of_memory(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["{}", "def copy(x, y):\n    {}"], ids=["importing", "calling"])
-def test_ctrl_c_is_quiet(entry, capsys, source):
+def test_ctrl_c_is_quiet(entry, capsys, request, source):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     assert main(["check", *entry(source.format("import signal; signal.raise_signal(signal.SIGINT)"))]) == 130
     assert capsys.readouterr() == ("", "")
 

@@ -13,7 +13,8 @@ from mxfp4_mm.emulator.timing.estimate import play
 from mxfp4_mm.emulator.timing.machine import ERROR, MI355X
 from mxfp4_mm.emulator.timing.report import costs_of
 
-PAGE = (Path(__file__).parents[2] / "docs" / "estimate.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "benchmarks" / "gfx950" / "README.md").read_text(encoding="utf-8")
 TIMES = table.load_times()
 FITTED = [time for time in TIMES if time.fitted]
 
@@ -46,7 +47,9 @@ def test_no_shape_of_a_check_is_fitted():
 
 
 def test_the_error_shown_with_an_estimate_is_the_documented_one():
-    assert [float(each) for each in re.findall(r"([\d.]+)%", ERROR)] == figures(PAGE, "All")[1:]
+    summary = re.search("On times outside the fit.*", (ROOT / "docs" / "estimate.md").read_text(encoding="utf-8"))[0]
+    for text in (ERROR, summary):
+        assert [float(each) for each in re.findall(r"([\d.]+)%", text)] == figures(PAGE, "All")[1:]
 
 
 def test_recorded_costs_replay_to_the_launchs_own_estimate():
