@@ -7,15 +7,16 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from mxfp4_mm.cli import bench, check, inspect, tune
+from mxfp4_mm.cli import bench, check, convert, inspect, tune
 from mxfp4_mm.cli.entry import why_it_could_not_run
 from mxfp4_mm.cli.options import UsageError
 
-COMMANDS = {"check": check, "inspect": inspect, "bench": bench, "tune": tune}
+COMMANDS = {"check": check, "inspect": inspect, "bench": bench, "tune": tune, "convert": convert}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="mxfp4-mm", description="Check, inspect, time and tune MXFP4 GEMM kernels.")
+    purpose = "Check, inspect, time and tune MXFP4 GEMM kernels, and convert models to MXFP4."
+    parser = argparse.ArgumentParser(prog="mxfp4-mm", description=purpose)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)

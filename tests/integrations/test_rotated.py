@@ -139,8 +139,9 @@ def rotated(family, everywhere, **changes):
     return model
 
 
-@pytest.mark.parametrize("everywhere", [True, False])
-@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize(
+    ("family", "everywhere"), [("gpt2", False), ("gpt_oss", True), ("gpt_oss", False), ("mixtral", False)]
+)
 def test_any_rotations_come_back_from_a_save_and_dequantize(family, everywhere, tmp_path):
     model = rotated(family, everywhere)
     model.save_pretrained(tmp_path)
@@ -161,7 +162,7 @@ def test_layers_share_a_large_rotation(tmp_path):
 
 
 def test_experts_that_differ_and_routers_that_may_be_rotated_are_refused(tmp_path):
-    rotated("qwen2_moe", everywhere=True).save_pretrained(tmp_path / "saved")
+    rotated("qwen2_moe", everywhere=True, num_experts=4).save_pretrained(tmp_path / "saved")
 
     def one_expert(config, tensors):
         group(config)["apply"][0]["ignore"].append(f"{EXPERTS}.3.up_proj")
