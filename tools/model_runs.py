@@ -22,6 +22,7 @@ Figures = dict[str, Any]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}  # Its other sizes are GptOssConfig's defaults.
+GPT_OSS_120B = {"num_hidden_layers": 36, "num_local_experts": 128}
 TINY = {
     "num_hidden_layers": 2,
     "num_local_experts": 8,
@@ -41,10 +42,10 @@ def device_name() -> str:
     return torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
 
 
-def write_checkpoint(folder: Path, tiny: bool) -> int:
+def write_checkpoint(folder: Path, tiny: bool, sizes: dict[str, int] = GPT_OSS_20B) -> int:
     """In OpenAI's format, a file for each layer. Returns the size of the files."""
-    sizes = TINY if tiny else GPT_OSS_20B
-    config = GptOssConfig(**sizes, dtype="bfloat16", quantization_config={"quant_method": "mxfp4"})
+    config = GptOssConfig(**(TINY if tiny else sizes), dtype="bfloat16", quantization_config={"quant_method": "mxfp4"})
+    config.architectures = [GptOssForCausalLM.__name__]  # Without it, vLLM takes this for an embedding model.
     config.save_pretrained(folder)
     with torch.device("meta"):
         shapes = {key: weight.shape for key, weight in GptOssForCausalLM(config).state_dict().items()}

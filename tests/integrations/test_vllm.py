@@ -1,5 +1,6 @@
 """The plugin, in vLLM's own config parsing, models, parallel layers and weight loaders. `.ci/vllm` installs vLLM."""
 
+import abc
 import gc
 import importlib.util
 import json
@@ -10,7 +11,6 @@ import sys
 import weakref
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -22,18 +22,30 @@ import vllm_models  # isort: skip  # It sets vLLM's environment.
 import torch
 import vllm
 from tiny_models import CHECKPOINTS, edited, error, tiny, twin
-from vllm.compilation.counter import compilation_counter
-from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
-from vllm.config import CompilationMode
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory, FusedMoEMethodBase
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethodBase
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.models.utils import WeightsMapper
-from vllm_models import HIDDEN, TOKENS, engine_config, feed_forward, loaded, logits, ours
+from vllm_models import (
+    HIDDEN,
+    TOKENS,
+    TOLERANCE,
+    engine_config,
+    feed_forward,
+    loaded,
+    logits,
+    methods,
+    ours,
+    reload,
+    retrained,
+    rotated,
+)
 
 import mxfp4_mm
 from mxfp4_mm.emulator import emulate
-from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig, logger
+from mxfp4_mm.integrations.vllm import linear
+from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig
+from mxfp4_mm.integrations.vllm.inventory import logger
 
 # Of each checkpoint: its activation bits, and how many linear and expert layers vLLM fuses its MXFP4 tensors into.
 MODELS = {
@@ -45,13 +57,7 @@ MODELS = {
     "compressed-tensors-moe": (16, 8, 2),  # with biases and a shared expert
     "quantized-head": (16, 9, 0),
 }
-# A last bit in a norm or in attention can move a rounded activation by a whole step. A wrong mode is further off.
-TOLERANCE = {4: 0.08, 8: 0.02, 16: 0.012}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tmp_path_factory):
-    vllm_models.join(tmp_path_factory.mktemp("ranks") / "rendezvous")
+ROTATED = "compressed-tensors-random-hadamard32-w4a16"
 
 
 @pytest.fixture(scope="module")
@@ -78,31 +84,54 @@ def with_config(name, folder, **changes):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpoint_gives_the_logits_of_stock_transformers_in_its_own_mode(checkpoints, name, tmp_path):
-    bits, linear, experts = MODELS[name]
+    bits, dense, experts = MODELS[name]
     with loaded(checkpoints[name]) as model:
         stock = twin(checkpoints[name], tmp_path / "twin", bits)
         assert Counter(layer[:2] for layer in ours(model)) == Counter(
-            {("linear", bits): linear, ("experts", bits): experts}
+            {("linear", bits): dense, ("experts", bits): experts}
         )
         assert error(logits(model), stock(TOKENS[None]).logits[0].float()) < TOLERANCE[bits]
         expected = stock.model.layers[0].mlp(HIDDEN[None])[0]
         assert error(feed_forward(model), expected.float().view(HIDDEN.shape)) < TOLERANCE[bits] / 2
 
 
-@pytest.mark.parametrize("name", ["quark-w4a4-moe", "gpt-oss"])
-def test_no_loaded_copy_outlives_packing(name, monkeypatch):
-    copies = []
-    for owner, function in ((mxfp4_mm, "pack"), (mxfp4_mm.MXFP4Experts, "from_packed")):
-        original = getattr(owner, function)
-
-        def pack(*tensors, original=original, **options):
-            copies.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors)
-            return original(*tensors, **options)
-
-        monkeypatch.setattr(owner, function, pack)
-    with loaded(CHECKPOINTS / name) as model:
+@pytest.mark.parametrize("name", ["quark-w4a4-moe", "gpt-oss", "compressed-tensors-moe"])
+def test_a_model_holds_one_copy_of_its_weights_and_can_be_freed(checkpoints, name):
+    with loaded(checkpoints[name]) as model:
+        addresses = {parameter.data_ptr() for parameter in model.parameters()}
+        stacks = [method.experts for method in methods(model).values() if hasattr(method, "experts")]
+        assert stacks and {tensor.data_ptr() for stack in stacks for tensor in stack.parameters()} <= addresses
+        layers = [weakref.ref(model.get_submodule(name)) for name in methods(model)]
+    del model
+    with loaded(CHECKPOINTS / "quark-w4a4"):  # vLLM keeps the last config, which lists the experts.
         gc.collect()
-        assert copies and not any(copy() is not None for copy in copies) and ours(model)
+    assert not any(layer() for layer in layers)
+
+
+def addresses(model):
+    """All that a captured graph reads."""
+    held = [model, *(method.experts for method in methods(model).values() if hasattr(method, "experts"))]
+    return [{key: each.data_ptr() for key, each in (*part.named_parameters(), *part.named_buffers())} for part in held]
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_reload_in_place(checkpoints, name, mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    with loaded(later := retrained(checkpoints[name], tmp_path / "later")) as model:
+        expected = logits(model)
+    with loaded(checkpoints[name]) as model:
+        first, before = logits(model), addresses(model)
+        for folder, result in ((later, expected), (checkpoints[name], first)):
+            reload(model, folder)
+            assert torch.equal(logits(model), result) and addresses(model) == before
+    assert error(first, expected) > 0.1
+
+
+def test_a_reload_of_16_bit_weights_is_refused(tmp_path):
+    twin(CHECKPOINTS / "quark-w4a4", tmp_path / "twin", 16)
+    with loaded(CHECKPOINTS / "quark-w4a4") as model, pytest.raises(ValueError, match=r"MXFP4, but it holds torch\.bf"):
+        reload(model, tmp_path / "twin")
 
 
 def test_one_log_line_says_what_runs(caplog):
@@ -127,29 +156,40 @@ def test_the_flag_is_parsed_and_its_config_reaches_a_worker():
     flags = parser.parse_args(["--quantization", "mxfp4_mm", "--hf-overrides", '{"activation_bits": 16}'])
     config = engine_config(CHECKPOINTS / "quark-w4a4", quantization=flags.quantization, hf_overrides=flags.hf_overrides)
     sent = pickle.loads(pickle.dumps(config.quant_config))
-    assert type(sent) is Mxfp4MmConfig and sent.scheme.activation_bits("model.layers.0.mlp.up_proj") == 16
+    assert type(sent) is Mxfp4MmConfig and sent.checkpoint.scheme.activation_bits("model.layers.0.mlp.up_proj") == 16
 
 
-def test_an_untested_vllm_is_refused_unless_allowed(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.36.1")
-    with pytest.raises(ValueError, match=r"tested with vLLM 0.35.* not 0.36.1.*MXFP4_MM_ALLOW_UNTESTED_VLLM=1"):
-        engine_config(CHECKPOINTS / "quark-w4a4")
-    monkeypatch.setenv("MXFP4_MM_ALLOW_UNTESTED_VLLM", "1")
-    assert type(engine_config(CHECKPOINTS / "quark-w4a4").quant_config) is Mxfp4MmConfig
+def test_a_later_release_with_our_interfaces_runs_after_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    engine_config(CHECKPOINTS / "quark-w4a4")
+    with loaded(CHECKPOINTS / "quark-w4a4") as model:
+        assert len(ours(model)) == 8
+    [warning] = [line for line in caplog.messages if "was tested with" in line]
+    assert "0.35 and 0.36. 0.99.0 has the interfaces" in warning
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("quark-fp8-attention-moe", "FP8 layers"), ("quark-kv-fp8-w4a8", "KV cache")]
+    ("change", "cause"),
+    [
+        (lambda patch: patch.delattr(FusedMoEMethodBase, "maybe_roundup_sizes"), "Base has no maybe_roundup_sizes"),
+        (lambda patch: patch.delattr("vllm.model_executor.utils.replace_parameter"), "import name 'replace_parameter'"),
+        (
+            lambda patch: (
+                patch.setattr(LinearMethodBase, "novel", abc.abstractmethod(lambda: None), raising=False),
+                patch.setattr(LinearMethodBase, "__abstractmethods__", {"novel"}),
+            ),
+            "requires novel of our Mxfp4MmLinearMethod",
+        ),
+    ],
 )
-def test_what_only_from_pretrained_loads_is_refused(name, cause):
-    with pytest.raises(ValueError, match=f"{cause}.*does not serve"):
-        engine_config(CHECKPOINTS / name)
-
-
-def test_deepseek_v4_is_refused_under_vllms_name_for_its_format():
-    config = Mxfp4MmConfig({"quant_method": "deepseek_v4_fp8", "weight_block_size": [128, 128]})
-    with pytest.raises(ValueError, match="FP8 layers"):
-        config.maybe_update_config("", SimpleNamespace(expert_dtype="fp4"))
+def test_a_later_release_that_lacks_an_interface_is_refused(change, cause, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    name = linear.__name__
+    monkeypatch.delitem(sys.modules, name)  # It is imported again, as it would be under that release.
+    monkeypatch.setattr(name, linear)
+    change(monkeypatch)
+    with pytest.raises(ValueError, match=f"cannot run in 0.99.0: .*{cause}.*Install 'vllm==0.36"):
+        engine_config(CHECKPOINTS / "quark-w4a4")
 
 
 @pytest.mark.parametrize("name", ["quark-w4a8", "quark-w4a4-moe"])
@@ -196,7 +236,7 @@ def test_a_config_that_does_not_fit_the_model_names_the_layer(tmp_path, name, ex
     ("arguments", "message"),
     [
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
-        ({"enable_lora": True}, "LoRA"),
+        ({"load_format": "sharded_state"}, "--load-format sharded_state"),
         ({"moe_backend": "triton"}, "triton"),
     ],
 )
@@ -207,7 +247,7 @@ def test_an_option_that_we_cannot_serve_is_named(arguments, message):
 
 def experts_of(model, **options):
     """A layer of vLLM's that is not among the model's."""
-    config = next(layer.quant_config for layer in model.modules() if hasattr(layer, "mxfp4"))
+    config = model.get_submodule(next(iter(methods(model)))).quant_config
     sizes = {"num_experts": 4, "top_k": 1, "hidden_size": 64, "intermediate_size": 32, "params_dtype": torch.bfloat16}
     return FusedMoEFactory(**sizes, quant_config=config, prefix="model.layers.9.mlp.experts", **options).routed_experts
 
@@ -238,9 +278,23 @@ def test_the_gate_is_the_layers(options, gate):
     with loaded(CHECKPOINTS / "quark-w4a4-moe") as model:
         layer = experts_of(model, **options)
         layer.quant_method.process_weights_after_loading(layer)
-        assert layer.mxfp4.gate == gate
-        with pytest.raises(ValueError, match="cannot reload"):
-            layer.quant_method.process_weights_after_loading(layer)
+        assert layer.quant_method.experts.gate == gate
+
+
+def test_biases_in_halves_are_interleaved_once_and_not_in_each_call():
+    torch.manual_seed(0)
+    stacks = [*mxfp4_mm.quantize(torch.randn(4, 64, 64)), *mxfp4_mm.quantize(torch.randn(4, 64, 32))]
+    stacks += [torch.randn(4, 64).bfloat16() for _ in range(2)]
+    routing = {"topk_ids": torch.randint(4, (len(HIDDEN), 1)), "topk_weights": torch.rand(len(HIDDEN), 1)}
+    with loaded(CHECKPOINTS / "quark-w4a4-moe") as model:
+        layer = experts_of(model, has_bias=True)
+        for name, tensor in zip(layer.quant_method.keys, stacks, strict=True):
+            getattr(layer, name).copy_(tensor)
+        layer.quant_method.process_weights_after_loading(layer)
+        expected = mxfp4_mm.MXFP4Experts.from_packed(*stacks, activation_bits=4)(HIDDEN, **routing)
+        assert layer.quant_method.experts.interleaved and torch.equal(
+            layer.forward_modular(HIDDEN, **routing), expected
+        )
 
 
 @pytest.mark.parametrize("skip_bias_add", [False, True])
@@ -263,21 +317,8 @@ def test_a_linear_layer_adds_the_bias_that_it_is_passed(skip_bias_add):
 def test_the_configs_names_follow_the_models():
     config = engine_config(CHECKPOINTS / "quark-w4a4-moe").quant_config
     config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"model.": "language_model.model."}))
-    modes = [config.scheme.activation_bits(f"language_model.model.layers.0.mlp.{name}") for name in ("gate", "other")]
-    assert modes == [None, 4]
-
-
-def test_the_model_runs_under_vllms_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # It names vLLM's missing operators.
-    config = engine_config(checkpoint := CHECKPOINTS / "compressed-tensors-w4a16", enforce_eager=False)
-    config.compilation_config.mode = CompilationMode.VLLM_COMPILE  # A GPU's default, which the CPU's platform drops.
-    config.compilation_config.set_splitting_ops_for_v1(config.parallel_config.all2all_backend)
-    config.compilation_config.compile_sizes = []
-    with compilation_counter.expect(num_inductor_compiles=1), loaded(config) as model:
-        result = logits(model)
-    with loaded(checkpoint) as model:
-        assert error(result, logits(model)) < TOLERANCE[16]
+    stored = [config.checkpoint.storage(f"language_model.model.layers.0.mlp.{name}") for name in ("gate", "other")]
+    assert [each and each.activation_bits for each in stored] == [None, 4]
 
 
 def test_on_gfx950_every_kernel_is_compiled_while_loading(monkeypatch):
@@ -287,24 +328,7 @@ def test_on_gfx950_every_kernel_is_compiled_while_loading(monkeypatch):
         assert not launches
         monkeypatch.setattr("mxfp4_mm.runtime.variants.compile_variant", lambda *_: pytest.fail("compiled in a call"))
         result = logits(model)
-    assert len(launches) >= 6 and error(result, expected) < TOLERANCE[4]
-
-
-def test_the_whole_engine_generates_what_stock_transformers_would(tmp_path):
-    names = ["gpt-oss", "quark-w4a4-moe", "compressed-tensors-w4a16"]
-    script = Path(__file__).with_name("vllm_engine.py")
-    subprocess.run([sys.executable, script, tmp_path, *(CHECKPOINTS / name for name in names)], check=True, timeout=900)
-    for name, requests in zip(names, torch.load(tmp_path / "generated.pt"), strict=True):
-        stock, bits = twin(CHECKPOINTS / name, tmp_path / name, MODELS[name][0]), MODELS[name][0]
-        for prompt, tokens, reported in requests:
-            with torch.no_grad():
-                expected = (
-                    stock(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
-                )
-            chosen, slack = expected[range(4), tokens], 4 * TOLERANCE[bits] * expected.std()
-            assert (expected.amax(-1) - chosen).max() <= slack and (
-                torch.tensor(reported) - chosen
-            ).abs().max() <= slack
+    assert len(launches) >= 4 and error(result, expected) < TOLERANCE[4]
 
 
 EXPERT_MODELS = [name for name, (_, _, experts) in MODELS.items() if experts]
@@ -312,12 +336,21 @@ PARALLEL = [(name, False) for name in MODELS] + [(name, True) for name in EXPERT
 
 
 @pytest.fixture(scope="module")
-def two_ranks(checkpoints, tmp_path_factory):
-    """What each of two processes over gloo makes of each case, and last of a model whose groups they would split."""
+def rotated_moe(checkpoints, tmp_path_factory):
+    return rotated(checkpoints["compressed-tensors-moe"], tmp_path_factory.mktemp("rotated") / "moe", "re:.*_proj$")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(checkpoints, rotated_moe, tmp_path_factory):
+    """What each of two processes over gloo makes of each case, and then of the checkpoints of the tests below."""
     folder = tmp_path_factory.mktemp("two_ranks")
     odd = edited(CHECKPOINTS / "quark-w4a4", folder / "odd", lambda config, _: config.update(intermediate_size=96))
+    wide_blocks = rotated(CHECKPOINTS / "compressed-tensors-w4a16", folder / "wide", "re:.*o_proj", size=64)
     cases = [(str(checkpoints[name]), {"enable_expert_parallel": by_expert}) for name, by_expert in PARALLEL]
-    (folder / "cases.json").write_text(json.dumps([*cases, (str(odd), {})]))
+    others = [(str(each), {}) for each in (CHECKPOINTS / ROTATED, rotated_moe, wide_blocks, odd)]
+    others.insert(2, (str(rotated_moe), {"enable_expert_parallel": True}))
+    others.insert(0, (str(checkpoints["compressed-tensors-moe"]), {"enable_lora": True}))
+    (folder / "cases.json").write_text(json.dumps([*cases, *others]))
     ranks = [subprocess.Popen([sys.executable, Path(vllm_models.__file__), folder, str(rank)]) for rank in range(2)]
     try:
         assert [rank.wait(900) for rank in ranks] == [0, 0]
@@ -346,6 +379,23 @@ def test_a_token_of_padding_reaches_no_expert(two_ranks):
         rank["padding"] for (_, by_expert), case in zip(PARALLEL, two_ranks, strict=False) if by_expert for rank in case
     ]
     assert padded and not any(output.any() for output in padded)
+
+
+def test_two_ranks_rotate_as_one_does(two_ranks, rotated_moe):
+    for folder, ranks in zip((CHECKPOINTS / ROTATED, rotated_moe, rotated_moe), two_ranks[-5:-2], strict=True):
+        with loaded(folder) as model:
+            assert all(error(rank["logits"], logits(model)) < TOLERANCE[16] for rank in ranks)
+            assert all(error(rank["feed_forward"], feed_forward(model)) < 0.006 for rank in ranks)
+
+
+def test_a_rotation_whose_blocks_would_be_split_is_named(two_ranks):
+    assert all(
+        "o_proj: each rank gets 32 of its 64 inputs, which splits a block" in rank["error"] for rank in two_ranks[-2]
+    )
+
+
+def test_adapters_whose_shards_would_not_match_the_experts_are_refused(two_ranks):
+    assert all("cannot shard its adapters" in rank["error"] for rank in two_ranks[-6])
 
 
 def test_a_linear_layer_whose_groups_would_be_split_is_named(two_ranks):

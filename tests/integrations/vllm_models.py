@@ -8,6 +8,7 @@ import copy
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 # Before vLLM is imported: the CPU, and no socket but the loopback's.
@@ -17,13 +18,15 @@ os.environ.update(CUDA_VISIBLE_DEVICES="")  # Otherwise it disowns a Triton that
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # As in its CPU worker, torch.accelerator then does nothing.
+from tiny_models import edited
 from vllm import EngineArgs
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.distributed.parallel_state import destroy_model_parallel
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 SETTINGS = {
     "quantization": "mxfp4_mm",
@@ -34,13 +37,27 @@ SETTINGS = {
     "max_num_seqs": 4,
     "compilation_config": {"custom_ops": ["none"]},  # vLLM's own torch versions of its other operators
 }
+# For a whole engine, in a process of its own that has ENGINE_ENVIRONMENT.
+ENGINE = SETTINGS | {
+    "worker_extension_cls": "vllm_cpu.Extension",
+    "kv_cache_memory_bytes": 2**22,
+    "gpu_memory_utilization": 0.05,
+}
+ENGINE_ENVIRONMENT = os.environ | {
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]),
+}
+RENDEZVOUS = tempfile.TemporaryDirectory()
 TOKENS = torch.tensor([3, 141, 59, 26, 53, 58, 97, 93, 238, 46, 26])
+# A last bit in a norm or in attention can move a rounded activation by a whole step. A wrong mode is further off.
+TOLERANCE = {4: 0.08, 8: 0.02, 16: 0.012}
 HIDDEN = torch.randn(19, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
-def join(rendezvous: Path, rank=0, ranks=1):
+def join(folder, rank=0, ranks=1):
     with set_current_vllm_config(VllmConfig()):
-        init_distributed_environment(ranks, rank, rendezvous.as_uri(), rank, backend="gloo")
+        init_distributed_environment(ranks, rank, (Path(folder) / "rendezvous").as_uri(), rank, backend="gloo")
 
 
 def engine_config(checkpoint, **arguments):
@@ -62,45 +79,88 @@ def attend(layer, query, key, value, cache, batch, output, **scales):
 
 
 @contextlib.contextmanager
-def loaded(checkpoint, **arguments):
-    """The model as a worker of `vllm serve` loads it."""
+def worker(checkpoint, **arguments):
+    """The engine's config, made current as it is in a worker."""
+    if not torch.distributed.is_initialized():
+        join(RENDEZVOUS.name)
     config = checkpoint if isinstance(checkpoint, VllmConfig) else engine_config(checkpoint, **arguments)
     with set_current_vllm_config(config), torch.no_grad():
         initialize_model_parallel(config.parallel_config.tensor_parallel_size)
         try:
-            model = get_model(vllm_config=config)
-            for layer in model.modules():
-                if isinstance(layer, Attention):
-                    layer.impl.forward = attend
-            with set_forward_context(None, config):
-                yield model
+            yield config
         finally:
             destroy_model_parallel()
 
 
-def logits(model):
-    return model.compute_logits(model(TOKENS, torch.arange(len(TOKENS)))).float()
+@contextlib.contextmanager
+def loaded(checkpoint, **arguments):
+    """The model as a worker of `vllm serve` loads it."""
+    with worker(checkpoint, **arguments) as config:
+        model = get_model(vllm_config=config)
+        for layer in model.modules():
+            if isinstance(layer, Attention):
+                layer.impl.forward = attend
+        with set_forward_context(None, config):
+            yield model
+
+
+def logits(model, tokens=TOKENS):
+    return model.compute_logits(model(tokens, torch.arange(len(tokens)))).float()
 
 
 def feed_forward(model):
     """Of the first layer alone. In a tiny model's logits, the embedding drowns it."""
     batched = type(model).__name__.startswith("Transformers")  # vLLM runs some families in transformers' modules.
-    return model.model.layers[0].mlp((HIDDEN[None] if batched else HIDDEN).clone()).float().view(HIDDEN.shape)
+    x = HIDDEN.repeat(1, model.config.hidden_size // HIDDEN.shape[1])
+    return model.model.layers[0].mlp(x[None] if batched else x).float().view(x.shape)
+
+
+def retrained(checkpoint, folder):
+    """A copy in which every quantized tensor and every bias has changed."""
+
+    def edit(_, tensors):
+        for key, tensor in tensors.items():
+            if tensor.dtype == torch.uint8 or key.endswith("bias"):
+                tensors[key] = tensor.flip(0)
+
+    return edited(checkpoint, folder, edit)
+
+
+def reload(model, checkpoint):
+    reload_weights(get_current_vllm_config(), model, None, str(checkpoint), is_checkpoint_format=True)
+
+
+def rotated(checkpoint, folder, *targets, size=32, ignore=()):
+    """A copy of a compressed-tensors checkpoint that rotates these layers' inputs. Its weights are left as they are."""
+
+    def edit(config, tensors):
+        use = {"targets": targets, "ignore": ignore, "location": "input"}
+        group = {"type": "random-matrix", "head_dim": size, "apply": [use]}
+        config["quantization_config"]["transform_config"] = {"config_groups": {"v": group}}
+        random = torch.randn(size, size, generator=torch.Generator().manual_seed(0))
+        tensors["model.layers.0.self_attn.o_proj.v_input.weight"] = torch.linalg.qr(random).Q
+
+    return edited(checkpoint, folder, edit)
+
+
+def methods(model):
+    """Ours, by the names of their layers."""
+    found = ((name, getattr(layer, "quant_method", None)) for name, layer in model.named_modules())
+    return {name: method for name, method in found if hasattr(method, "activation_bits")}
 
 
 def ours(model):
     """The kind, activation bits and sizes of each layer that the plugin runs."""
-    layers = [(layer.quant_method.activation_bits, layer.mxfp4) for layer in model.modules() if hasattr(layer, "mxfp4")]
     return [
-        ("experts", bits, [packed.num_experts, packed.intermediate_size])
-        if isinstance(packed, torch.nn.Module)
-        else ("linear", bits, list(packed.shape))
-        for bits, packed in layers
+        ("experts", method.activation_bits, [method.experts.num_experts, method.experts.intermediate_size])
+        if hasattr(method, "experts")
+        else ("linear", method.activation_bits, [method.n, method.k])
+        for method in methods(model).values()
     ]
 
 
 def run_rank(folder, rank):
-    join(folder / "rendezvous", rank, ranks=2)
+    join(folder, rank, ranks=2)
     results = []
     for checkpoint, arguments in json.loads((folder / "cases.json").read_text()):
         try:

@@ -1,1 +1,1 @@
-"""The vLLM plugin. vLLM imports `config` at every start, and the rest only under `--quantization mxfp4_mm`."""
+"""The vLLM plugin. vLLM imports `config` at every start, and the layers only under `--quantization mxfp4_mm`."""

@@ -1,17 +1,20 @@
 """vLLM's routed experts on MXFP4Experts. vLLM routes the tokens, shards and loads the weights, and sums the ranks."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.utils import set_weight_attrs
+from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.integrations.vllm.inventory import Inventory
-from mxfp4_mm.integrations.vllm.linear import bytes_only
+from mxfp4_mm.integrations.vllm.lora import adapted_kernel, lora_obstacle, takes_adapters
+from mxfp4_mm.integrations.vllm.parameters import alias_as_weight, bytes_only, unused_scale
+from mxfp4_mm.integrations.vllm.rotations import Matrix, check_share
 from mxfp4_mm.layer import MXFP4Experts, SwiGLU
+from mxfp4_mm.nn.layout import interleave
 from mxfp4_mm.warming import warm_up
 
 
@@ -35,7 +38,6 @@ def obstacle(layer: Any) -> str | None:
     causes = {
         f"its activation is {activation}, and ours is SwiGLU": gate_of(moe) is None,
         "it weights each expert's input, and we weight the output": layer.apply_router_weight_on_input,
-        "we apply no LoRA to experts. Drop --enable-lora": moe.is_lora_enabled,
         "packed experts cannot move between ranks. Drop --enable-eplb": parallel.enable_eplb,
         f"--moe-backend asks for {moe.moe_backend}'s kernels. Drop it": moe.moe_backend != "auto",
         "its shared experts are fused into the routed ones": layer.expert_map_manager.num_fused_shared_experts,
@@ -46,19 +48,21 @@ def obstacle(layer: Any) -> str | None:
             splits_groups and moe.has_bias and activation != "swigluoai"  # gpt-oss has a loader that can.
         ),
     }
-    return next((cause for cause, applies in causes.items() if applies), None)
+    return next((cause for cause, applies in causes.items() if applies), lora_obstacle(layer))
 
 
 class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
     weight_dtype = "mxfp4"  # By this, gpt-oss's loaders shard in whole groups.
 
-    def __init__(self, inventory: Inventory, codes_name: str, layer: Any, activation_bits: int) -> None:
+    def __init__(self, inventory: Inventory, layer: Any, bits: int, rotations: tuple[Matrix, Matrix]) -> None:
         super().__init__(layer.moe_config)
         if cause := obstacle(layer):
             raise ValueError(f"mxfp4_mm cannot run {layer.layer_name}: {cause}")
-        self.inventory, self.codes_name, self.activation_bits = inventory, codes_name, activation_bits
-        # A rank's experts see the tokens of every data-parallel rank.
-        self.max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens * self.moe.dp_size
+        self.inventory, self.activation_bits, self.rotations = inventory, bits, rotations
+        self.experts: Any = None  # an MXFP4Experts that reads the memory of the layer's parameters
+        self.local_ids: torch.Tensor | None = None
+        self.moe_kernel = adapted_kernel(self) if takes_adapters() else None
+        inventory.layers["expert", bits] += 1
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *args: Any) -> tuple[int, int]:
         """Each rank takes whole groups, and the last ones are filled up with zeros."""
@@ -76,44 +80,69 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         **attributes: Any,
     ) -> None:
         load, inner = attributes["weight_loader"], intermediate_size_per_partition
+        check_share(f"the down projection of {layer.layer_name}", self.rotations[1], inner, self.moe.intermediate_size)
         load_bytes = bytes_only(load, layer.layer_name)
-        self.loaded_names: list[str] = []
+        self.keys: dict[str, str] = {}  # MXFP4Experts' names, by vLLM's
 
-        def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, loader: Any) -> None:
+        def add(name: str, key: str, shape: tuple[int, ...], dtype: torch.dtype, loader: Any) -> None:
             parameter = nn.Parameter(torch.zeros(num_experts, *shape, dtype=dtype), requires_grad=False)
             set_weight_attrs(parameter, {"weight_loader": loader, "quant_method": "group"})
             layer.register_parameter(name, parameter)
-            self.loaded_names.append(name)
+            self.keys[name] = key
 
-        for stack, n, k in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
-            add(f"{stack}_{self.codes_name}", (n, k // 2), torch.uint8, load_bytes)
-            add(f"{stack}_weight_scale", (n, k // GROUP_SIZE), torch.uint8, load_bytes)
-            add(f"{stack}_input_scale", (), torch.float32, load)  # Unused, as in a linear layer.
-            if self.moe.has_bias:
-                add(f"{stack}_bias", (n,), params_dtype, load)
+        stacks = ("w13", "gate_up_proj", 2 * inner, hidden_size), ("w2", "down_proj", hidden_size, inner)
+        for stack, key, n, k in stacks:
+            add(f"{stack}_{self.inventory.codes_name}", f"{key}_blocks", (n, k // 2), torch.uint8, load_bytes)
+            add(f"{stack}_weight_scale", f"{key}_scales", (n, k // GROUP_SIZE), torch.uint8, load_bytes)
+            layer.register_parameter(f"{stack}_input_scale", unused_scale(self.moe.num_experts))
+        for stack, key, n, _ in stacks if self.moe.has_bias else ():
+            add(f"{stack}_bias", f"{key}_bias", (n,), params_dtype, load)
+
+    def packed(self, layer: Any) -> MXFP4Experts:
+        tensors = {name: getattr(layer, name).data for name in self.keys}
+        gate: Any = gate_of(self.moe)
+        if self.moe_kernel is not None:
+            gate = self.moe_kernel.fused_experts.gate
+        elif self.moe.has_bias and not gate.interleaved:  # Otherwise each call would interleave the bias.
+            gate = dataclasses.replace(gate, interleaved=True)
+            tensors |= {name: interleave(tensor) for name, tensor in tensors.items() if name.startswith("w13")}
+        options: Any = {"gate": gate, "activation_bits": self.activation_bits, "rotation": self.rotations}
+        return MXFP4Experts.from_packed(*tensors.values(), **options)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if hasattr(layer, "mxfp4"):
-            raise ValueError(f"mxfp4_mm cannot reload {layer.layer_name}: its weights are packed. Restart the engine")
-        self.inventory.announce()
-        codes = self.codes_name
-        names = f"w13_{codes}", "w13_weight_scale", f"w2_{codes}", "w2_weight_scale", "w13_bias", "w2_bias"
-        tensors = [getattr(layer, name).data for name in names if name in self.loaded_names]
-        gate: Any = gate_of(self.moe)
-        layer.mxfp4 = MXFP4Experts.from_packed(*tensors, gate=gate, activation_bits=self.activation_bits)
-        for name in self.loaded_names:
-            delattr(layer, name)
-        # vLLM's map gives -1 for another rank's expert. An id of -1, for a token of padding, finds the one at the end.
-        local_ids = None if layer.expert_map is None else nn.functional.pad(layer.expert_map, (0, 1), value=-1)
-        layer.register_buffer("local_ids", local_ids, persistent=False)
-        if self.inventory.is_new(repr(layer.mxfp4), layer.top_k, layer.params_dtype):
-            warm_up(layer.mxfp4, self.max_tokens, top_k=layer.top_k, dtype=layer.params_dtype, progress=False)
+        """After a reload, vLLM copies the new parameters into the first ones, which captured graphs go on reading."""
+        self.inventory.close()
+        packed = self.packed(layer)
+        for name, key in self.keys.items():
+            tensor = getattr(packed, key)
+            if name.endswith("bias"):
+                replace_parameter(layer, name, tensor.data)
+                tensor.data = getattr(layer, name).data
+            else:
+                replace_parameter(layer, name, tensor.packed)
+                tensor.packed = getattr(layer, name).data
+        for stack in ("w13_", "w2_"):
+            alias_as_weight(layer, stack, self.inventory.codes_name)
+        if self.experts is None:
+            self.experts = packed
+            if layer.expert_map is not None:  # An id of -1, for a token of padding, finds the -1 at the end.
+                self.local_ids = nn.functional.pad(layer.expert_map, (0, 1), value=-1)
+        # vLLM keeps a model's buffers through a sleep.
+        for name, buffer in (*self.experts.named_buffers(), ("local_ids", self.local_ids)):
+            layer.register_buffer(name, buffer, persistent=False)
+        if self.inventory.is_new(packed.extra_repr(), layer.top_k, layer.params_dtype):
+            max_tokens = self.inventory.max_tokens * self.moe.dp_size  # It sees the tokens of every data-parallel rank.
+            warm_up(packed, max_tokens, top_k=layer.top_k, dtype=layer.params_dtype, progress=False)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read it."""
+
+    def run(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        """vLLM's map gives -1 for another rank's expert."""
+        return self.experts(x, topk_ids if self.local_ids is None else self.local_ids[topk_ids], topk_weights)
 
     def apply(
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared_experts: Any
     ) -> torch.Tensor:
         """vLLM runs the shared experts itself."""
-        return layer.mxfp4(x, topk_ids if layer.local_ids is None else layer.local_ids[topk_ids], topk_weights)
+        return self.run(x, topk_ids, topk_weights)
