@@ -4,11 +4,12 @@ python -m tools.bench_vllm [--output FILE]     gpt-oss-20b: one 80 GB GPU and 14
 python -m tools.bench_vllm --together          the same in less time; the engines then share the host while they load
 python -m tools.bench_vllm --model 120b        66 GB of disk
 
-Each engine has a process and empty kernel caches of its own, and vLLM's default compilation and graphs.
+Each engine has a process and empty Triton and vLLM caches of its own, and vLLM's default compilation and graphs.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import logging
 import multiprocessing
@@ -80,6 +81,12 @@ def spread(rates: list[float]) -> Figures:
     return {"tokens_per_second": statistics.median(rates), "slowest": min(rates), "fastest": max(rates)}
 
 
+def finished_steps(core: Any) -> Iterator[list[Any]]:
+    while core.has_unfinished_requests():
+        if outputs := core.step():  # With asynchronous scheduling, a call may only queue a step.
+            yield outputs
+
+
 def decode(engine: Any, batch: int, options: argparse.Namespace) -> Figures:
     """Times only the steps in which every request gains one token."""
     from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -97,13 +104,12 @@ def decode(engine: Any, batch: int, options: argparse.Namespace) -> Figures:
     rates = []
     for _ in range(REPEATS):
         began = time.perf_counter()
-        steps = [core.step() for _ in range(options.steps)]
+        steps = list(itertools.islice(finished_steps(core), options.steps))
         rates.append(batch * options.steps / (time.perf_counter() - began))
         tokens = [[token for output in step for token in output.outputs[0].token_ids] for step in steps]
-        if short := [len(step) for step in tokens if len(step) != batch]:
-            raise RuntimeError(f"a timed step gave {short[0]} tokens, not {batch}: the cache or a limit is too small")
-    while core.has_unfinished_requests():
-        core.step()
+        if (counts := [*map(len, tokens)]) != [batch] * options.steps:
+            raise RuntimeError(f"the timed steps gave {counts} tokens, not {batch}: the cache or a limit is too small")
+    list(finished_steps(core))
     return spread(rates) | {"distinct_tokens": len(set(tokens[-1]))}  # Few would mean that few experts ran.
 
 

@@ -18,7 +18,6 @@ import transformers
 import vllm
 from safetensors.torch import load_file
 from tiny_models import CHECKPOINTS, DECODER, EXPERTS, edited, error, from_fp8, tiny, twin
-from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.utils import WeightsMapper
@@ -27,6 +26,7 @@ from vllm_models import HIDDEN, TOKENS, TOLERANCE, engine_config, feed_forward, 
 
 import mxfp4_mm
 
+QUANTIZATION = "vllm.model_executor.layers.quantization"
 TENSORS, QUERY = CHECKPOINTS / "compressed-tensors-w4a16", "model.layers.0.self_attn.q_proj"
 
 
@@ -41,8 +41,9 @@ def logits_of(folder):
 
 
 def built(config, tensors):
-    """A model that has been loaded, and not yet prepared for kernels."""
-    with set_default_torch_dtype(torch.bfloat16):
+    """Loaded, and not yet prepared for kernels. vLLM's wheel has none for FP8 blocks on the CPU."""
+    no_kernel = mock.patch(f"{QUANTIZATION}.fp8.init_fp8_linear_kernel")
+    with set_default_torch_dtype(torch.bfloat16), no_kernel:
         model = initialize_model(config)
     filled, optional = model.load_weights(tensors.items()), r"(input|\.[qkv]|prob)_scale$"
     assert not {name for name, _ in model.named_parameters() if not re.search(optional, name)} - filled
@@ -148,7 +149,9 @@ def test_fp8_attention_runs_on_vllms_method_and_gives_quarks_logits():
         result = model.get_submodule(attention).o_proj(x)[0]
         assert error(result, (x / scales).to(torch.float8_e4m3fn).float() * scales @ weight.T) < 0.005
         # Quark's are in float32. In bfloat16, stock transformers is 0.13 from them, and 0.8 without the experts.
-        assert error(logits(model, tokens), expected["logits"]) < 0.17
+        assert error(first := logits(model, tokens), expected["logits"]) < 0.17
+        reload(model, CHECKPOINTS / name)
+        assert torch.equal(logits(model, tokens), first)
 
 
 @pytest.mark.parametrize("spelling", ["_scale", "_quantizer.scale"])
@@ -216,6 +219,42 @@ def test_gpt_oss_as_amd_exports_it_with_input_and_kv_scales(tmp_path):
         assert torch.equal(feed_forward(model), expected) and model.model.layers[0].attn.attn._k_scale_float == 0.25
 
 
+def test_an_fp8_checkpoint_whose_experts_scales_have_fp8s_name(tmp_path):
+    source, key = CHECKPOINTS / "quark-fp8-attention-moe", "model.layers.0.self_attn.o_proj.weight_scale_inv"
+
+    def edit(config, tensors):
+        config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic", "store_dtype": "mxfp4"}
+        config["quantization_config"] |= {"weight_block_size": [64, 128], "ignored_layers": ["model.layers.0.mlp.gate"]}
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            scales = tensors.pop(name)
+            tensors[f"{name}_inv"] = scales if "experts" in name else scales[::64, None].float()
+
+    tensors = load_file((folder := edited(source, tmp_path / "fp8", edit)) / "model.safetensors")
+    with vllm_models.worker(folder) as config:
+        block = built(config, tensors).model.layers[0]
+        assert torch.equal(block.self_attn.o_proj.weight_scale_inv, tensors[key])
+        experts = mxfp4_mm.from_pretrained(source, activation_bits=16).model.layers[0].mlp.experts
+        check_same_experts(block.mlp.experts.routed_experts, experts, HIDDEN.repeat(1, 2))
+
+
+def test_auto_round_with_an_mxfp8_layer(tmp_path):
+    source, name = CHECKPOINTS / "auto-round-w4a4-moe", "model.layers.1.self_attn.o_proj"
+    weight = twin(source, tmp_path / "twin", 4).get_submodule(name).weight.detach()
+
+    def edit(config, tensors):
+        config["quantization_config"]["extra_config"][name] = {"bits": 8, "act_bits": 8}
+        tensors.pop(f"{name}.weight_packed", None)
+        tensors[f"{name}.weight"] = (256 * weight).to(torch.float8_e4m3fn)
+        tensors[f"{name}.weight_scale"] = torch.full((len(weight), weight.shape[1] // 32), 127 - 8, dtype=torch.uint8)
+
+    tensors = load_file((folder := edited(source, tmp_path / "mixed", edit)) / "model.safetensors")
+    no_kernel = mock.patch(f"{QUANTIZATION}.inc.schemes.inc_mxfp8_linear.init_mxfp8_linear_kernel")
+    with vllm_models.worker(folder) as config, no_kernel:
+        model = built(config, tensors)
+        assert methods(model) and name not in methods(model)
+        assert torch.equal(model.get_submodule(name).weight.float(), tensors[f"{name}.weight"].float())
+
+
 def as_deepseek_publishes(config, tensors):
     """Routed experts in MXFP4, and attention and the shared expert in FP8 blocks. The bytes are random."""
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
@@ -235,7 +274,7 @@ def as_deepseek_publishes(config, tensors):
         tensors[key.removesuffix("weight") + "scale"] = scales.view(torch.float8_e8m0fnu)
 
 
-def test_deepseek_v4_is_built_and_every_tensor_reaches_its_layer(tmp_path, monkeypatch):
+def test_deepseek_v4_is_built_and_every_tensor_reaches_its_layer(tmp_path):
     """vLLM's wheel has no kernel for its attention or its FP8 blocks on the CPU, so only its experts run."""
     sizes = dict.fromkeys(("hidden_size", "head_dim", "q_lora_rank", "o_lora_rank", "moe_intermediate_size"), 128)
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "num_hash_layers": 0, "vocab_size": 256, "o_groups": 2}
@@ -243,7 +282,6 @@ def test_deepseek_v4_is_built_and_every_tensor_reaches_its_layer(tmp_path, monke
     tiny("deepseek_v4", initializer_range=0.5, **sizes, **experts, **attention).save_pretrained(tmp_path / "bfloat16")
     folder = edited(tmp_path / "bfloat16", tmp_path / "published", as_deepseek_publishes)
     tensors = load_file(folder / "model.safetensors")
-    monkeypatch.setattr(CPUFp8BlockScaledMMKernel, "is_supported", lambda *_: (True, None))
     with vllm_models.worker(folder) as config:
         assert isinstance(pickle.loads(pickle.dumps(config.quant_config)), Fp8Config)
         block = built(config, tensors).model.layers[0]

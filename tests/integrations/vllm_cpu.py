@@ -54,3 +54,4 @@ torch.ops._C.silu_and_mul = lambda out, x: out.copy_(SiluAndMul.forward_native(x
 torch.ops._C.swigluoai_and_mul = lambda out, x: out.copy_(SwigluOAIAndMul.forward_native(GPT_OSS_GATE, x))
 # The CPU's own has no adapters for experts.
 CpuPlatform.get_punica_wrapper = lambda _: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+torch.accelerator.current_device_index = lambda: 0  # That one tunes its kernels for the current device.
