@@ -8,7 +8,17 @@ import sys
 import pytest
 import torch
 import transformers
-from integrations.tiny_models import CHECKPOINTS, FAMILIES, byte_tokenizer, edited, error, logits, tiny, varied_lines
+from integrations.tiny_models import (
+    CHECKPOINTS,
+    EXPERTS,
+    FAMILIES,
+    byte_tokenizer,
+    edited,
+    error,
+    logits,
+    tiny,
+    varied_lines,
+)
 from safetensors.torch import load_file
 
 import mxfp4_mm
@@ -70,6 +80,20 @@ def test_float32_is_cast_and_float16_stays(stored, dtype, tmp_path):
     assert convert(tmp_path / "source", tmp_path / "ours") == 0
     assert {each.dtype for each in load_file(tmp_path / "ours" / "model.safetensors").values()} == {dtype, torch.uint8}
     assert transformers.AutoConfig.from_pretrained(tmp_path / "ours").dtype == dtype
+
+
+def test_stacks_that_transformers_transposes_as_it_loads(tmp_path):
+    text = EXPERTS | {"num_experts": 4, "moe_intermediate_size": 96}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": []}
+    model = tiny("qwen3_vl_moe", transformers.AutoModelForImageTextToText, text_config=text, vision_config=vision)
+    model.save_pretrained(tmp_path / "saved", save_original_format=False)
+
+    def as_published(config, tensors):
+        tensors |= {key: stack.mT for key, stack in tensors.items() if ".experts." in key}
+
+    assert convert(edited(tmp_path / "saved", tmp_path / "source", as_published), tmp_path / "ours") == 0
+    mxfp4_mm.convert(model, activation_bits=16, progress=False)
+    assert torch.equal(logits(mxfp4_mm.from_pretrained(tmp_path / "ours")), logits(model))
 
 
 def test_layers_that_transformers_does_not_load_are_kept_in_16_bits(source, tmp_path):

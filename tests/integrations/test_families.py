@@ -9,6 +9,7 @@ from small_families import FAMILIES, result_of, working_model
 from tiny_models import error, rounded
 
 import mxfp4_mm
+from mxfp4_mm.cli import main
 from mxfp4_mm.integrations.layers import is_experts, matrices, top_k_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -73,3 +74,24 @@ def test_a_family_matches_its_dequantized_twin_and_comes_back_from_a_save(family
     model.save_pretrained(tmp_path)
     loaded = mxfp4_mm.from_pretrained(tmp_path)
     assert error(result_of(loaded, inputs).float(), result.float()) <= (0.01 if family in RECAST else 0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_command_and_dequantize_agree_with_convert(family, stock, tmp_path):
+    model, inputs = stock
+    model.save_pretrained(tmp_path / "source")
+    model, info = type(model).from_pretrained(tmp_path / "source", dtype=torch.bfloat16, output_loading_info=True)
+    if info["missing_keys"]:
+        pytest.skip("transformers cannot load its own save")
+    model.requires_grad_(False)
+    expected = {key: weight.clone() for key, weight in model.named_parameters()}
+    for name in mxfp4_mm.convert(copy.deepcopy(model), activation_bits=16, progress=False).converted:
+        for weight in matrices(model.get_submodule(name)):
+            weight.copy_(rounded(weight, 4))
+    if all(weight.equal(expected[key]) for key, weight in model.named_parameters()):
+        pytest.skip("every layer is left")
+    assert main(["convert", str(tmp_path / "source"), str(tmp_path / "converted")]) == 0
+    loaded = mxfp4_mm.from_pretrained(tmp_path / "converted").dequantize()
+    assert error(result_of(loaded, inputs).float(), result_of(model, inputs).float()) <= (
+        0.01 if family in RECAST else 0
+    )

@@ -1,5 +1,6 @@
 """Rounds a checkpoint's tensors to MXFP4 one at a time, under the names that `save_pretrained` would give them."""
 
+import copy
 import functools
 import re
 from collections import defaultdict
@@ -33,7 +34,8 @@ class Rounding:
         self, model: Any, chosen: list[str], bits: int, tensors: dict[str, Lazy], rotation: torch.Tensor | None = None
     ) -> None:
         self.model, self.dtype, self.tensors = model, model.config.dtype, tensors
-        self.places = Places(model, get_model_conversion_mapping(model))
+        # A copy, as some conversions look at the 16-bit parameter that they make.
+        self.places = Places(copy.deepcopy(model), get_model_conversion_mapping(model))
         self.usual = get_model_conversion_mapping(model, add_legacy=False)
         self.undo = saving.reversed_renamings(saving.conversions_of(model))
         self.originals = {name: model.get_submodule(name) for name in chosen}
