@@ -24,6 +24,7 @@ from safetensors.torch import load_file
 import mxfp4_mm
 from mxfp4_mm.cli import main
 from mxfp4_mm.integrations.converter import rounding, shards
+from mxfp4_mm.integrations.converter.source import Source
 from mxfp4_mm.integrations.converter.text import read_calibration, read_passages
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -126,6 +127,7 @@ def with_edit(edit):
         (lambda source, folder: CHECKPOINTS / "gpt-oss", [], "quantized already"),
         (lambda source, folder: source, ["--skip", "nothing"], "skip has 'nothing'"),
         (lambda source, folder: source, ["--skip", "layers"], "no layer to convert"),
+        (with_edit(lambda config, _: config.update(model_type="own", auto_map={"AutoConfig": "a.B"})), [], "own code"),
         (cut_short, [], "cut short"),
         (pickled, [], "has no model.safetensors"),
         (with_edit(lambda _, tensors: tensors.pop(UP)), [], f"lacks {UP}"),
@@ -151,6 +153,20 @@ def test_a_failure_half_way_leaves_nothing(failure, status, source, tmp_path, mo
 
     monkeypatch.setattr(rounding, "quantize", fail)
     assert convert(source, tmp_path / "model") == status and os.listdir(tmp_path) == []
+
+
+def test_a_file_larger_than_memory_is_read_a_tensor_at_a_time(source, tmp_path):
+    """The file is sparse. Linux refuses to map all of it at once, as safetensors does for torch."""
+    size, count = 2**30, 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30
+    header = {
+        str(i): {"dtype": "U8", "shape": [size], "data_offsets": [i * size, (i + 1) * size]} for i in range(count)
+    }
+    text = json.dumps(header).encode()
+    with (edited(source, tmp_path / "large", lambda *_: None) / "model.safetensors").open("wb") as file:
+        file.seek(file.write(len(text).to_bytes(8, "little") + text) + count * size - 1)
+        file.write(b"\7")
+    assert Source.find(str(tmp_path / "large")).tensors[str(count - 1)].read()[-2:].tolist() == [0, 7]
+    os.unlink(file.name)
 
 
 def peak_megabytes(folder, **sizes):

@@ -53,6 +53,9 @@ class Source:
         folder = Path(name) if Path(name).exists() else download_small_files(name)
         if not (folder / CONFIG_NAME).is_file():
             raise ValueError(f"{name} is not a model's folder: it holds no {CONFIG_NAME}")
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        if "auto_map" in fields and fields.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise ValueError(f"{name} needs its own code: load it with transformers, then call mxfp4_mm.convert")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True))):
             raise ValueError(f"{name} is quantized already: convert the 16-bit model that it was made from")
