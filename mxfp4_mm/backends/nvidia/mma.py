@@ -58,6 +58,11 @@ class MmaPlan(Plan):
         return 128 if sums <= 16 else 168 if sums <= 32 and self.warps == 4 else 255
 
     @property
+    def crowded(self) -> bool:
+        """Whether the loop over K leaves no register to spare."""
+        return self.block_m * self.panels > 192
+
+    @property
     def scales_k(self) -> int:
         """The K that a stage has scales for, which is also their bytes for 32 rows."""
         return max(256, self.block_k)

@@ -28,8 +28,7 @@ def multiply_tile(
     for k0 in range(first, sources.end, PLAN.block_k):
         await_copy_groups(PLAN.stages - 2)
         instruction("bar.sync 0;")
-        # The largest tiles have no registers left to keep the copies' addresses in.
-        copier = opaque(thread, k0) & PLAN.threads - 1 if PLAN.block_m * PLAN.panels > 192 else thread
+        copier = opaque(thread, k0) & PLAN.threads - 1 if PLAN.crowded else thread  # Its addresses are not kept.
         fill_stage(free, sources, k0 + (PLAN.stages - 1) * PLAN.block_k, copier, PLAN)
         sums = multiply_stage(sums, full, k0, sources.k, short, thread, PLAN)
         free, full = full, full + gl.where(full == shared + LAST, -LAST, PLAN.stage_bytes)
@@ -66,7 +65,9 @@ def mma_gemm(
             k=k,
             end=gl.minimum(first + part, k),
         )
-        own_bias = load_own_bias(bias, tile, n, thread, PLAN)
-        store_tile(
-            out, shared, multiply_tile(shared, tile, sources, first, thread, PLAN), own_bias, tile, n, thread, PLAN
-        )
+        if not PLAN.crowded:  # At the end, this trip to memory would show.
+            own_bias = load_own_bias(bias, tile, n, thread, PLAN)
+        sums = multiply_tile(shared, tile, sources, first, thread, PLAN)
+        if PLAN.crowded:
+            own_bias = load_own_bias(bias, tile, n, thread, PLAN)
+        store_tile(out, shared, sums, own_bias, tile, n, thread, PLAN)
