@@ -1,4 +1,4 @@
-"""Our recipe for llm-compressor: smoothing, a Hadamard rotation, then GPTQ. docs/convert.md has its measurements."""
+"""Our recipe for llm-compressor: smoothing, a Hadamard rotation, then GPTQ. docs/api.md has its measurements."""
 
 import re
 from collections.abc import Iterable
