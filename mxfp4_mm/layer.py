@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from mxfp4_mm.backends.common.experts import torch_gate
 from mxfp4_mm.formats.checkpoint import GROUP_BYTES, plain_codes, plain_pair
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.formats.validate import check_dtype
@@ -16,7 +17,7 @@ from mxfp4_mm.nn.activations import autocast, autocast_dtype, checked_bits
 from mxfp4_mm.nn.experts_op import MAX_EXPERTS, checked_operands, first_half, run_experts, second_half
 from mxfp4_mm.nn.functional import shuffled_linear
 from mxfp4_mm.nn.layout import Layout, interleave
-from mxfp4_mm.nn.low_rank import LowRank, swiglu
+from mxfp4_mm.nn.low_rank import LowRank
 from mxfp4_mm.nn.module import PackedModule, Slot, checked_size
 from mxfp4_mm.nn.parameters import PackedParameter, plain
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES, quantize
@@ -301,7 +302,8 @@ class MXFP4Experts(AdaptableStacks):
 
     def _gated(self, operands: ExpertOperands, x: torch.Tensor, update: LowRank | None) -> torch.Tensor:
         """The gate's result, [T * k, I]."""
-        ids, in_kernel = operands.ids, self._kernel_gate() if update is None else None
+        ids, constants = operands.ids, self._kernel_gate()
+        in_kernel = constants if update is None else None
         rows = run_experts(first_half(operands), self.intermediate_size, in_kernel, self.activation_bits)
         # Unwritten rows may hold NaN, which would reach the gradients of parameters. A trace serves both modes.
         if torch.is_grad_enabled() or torch.jit.is_tracing():
@@ -311,7 +313,7 @@ class MXFP4Experts(AdaptableStacks):
             rows = rows + update(x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1), ids.flatten())
         if not isinstance(self.gate, SwiGLU):
             return self.gate(rows)
-        return rows if update is None else swiglu(rows, self.gate.limit, self.gate.alpha, self.gate.offset)
+        return rows if constants is None or update is None else torch_gate(rows, constants)
 
     def _is_one_call(self) -> bool:
         return isinstance(self.gate, SwiGLU) and self._rotation("down_proj_rotation") is None

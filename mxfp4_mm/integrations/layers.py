@@ -56,11 +56,6 @@ def rotation_key(weight_key: str) -> str:
     return "rotation" if weight_key == "weight" else f"{weight_key}_rotation"
 
 
-def times_blocks(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """Each block of a row times the matrix, in float32."""
-    return (rows.float().unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
-
-
 class ModelGate:
     """The gate of transformers' experts, run by a copy of them that has no weights. Pickles know it by this name."""
 

@@ -40,11 +40,3 @@ class LowRank(NamedTuple):
         has_expert = (ids >= 0) & (ids < len(self.a))
         updates = self(rows.where(has_expert.view(-1, 1), 0), ids.flatten()).unflatten(0, ids.shape)
         return (result + (updates * weights.where(has_expert, 0)[..., None]).sum(1)).to(result.dtype)
-
-
-def swiglu(gate_up: torch.Tensor, limit: float | None, alpha: float, offset: float) -> torch.Tensor:
-    """The kernels' gate, for a product that an update has been added to. g and u come in turn."""
-    g, u = gate_up.unflatten(1, (-1, 2)).unbind(2)
-    if limit is not None:
-        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
-    return (u + offset) * g * torch.sigmoid(alpha * g)

@@ -38,6 +38,11 @@ def own_rotation(name: str, rotation: torch.Tensor, k: int, device: torch.device
     return copy
 
 
+def times_blocks(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Each block of a row times the matrix, in float32."""
+    return (rows.float().unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+
+
 def rotated_weight(weight: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
     """The float32 weight [..., K] that gives the same product with an input that is rotated."""
     if weight.is_meta:
@@ -46,7 +51,7 @@ def rotated_weight(weight: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor
     if singular or inverse.norm() * rotation.norm() > 1e4 * len(rotation):
         raise ValueError("rotation is singular or nearly so, and no weights can undo it")
     with torch.autocast(weight.device.type, enabled=False):
-        return (weight.detach().float().unflatten(-1, (-1, len(rotation))) @ inverse.T.float()).flatten(-2)
+        return times_blocks(weight.detach(), inverse.T.float())
 
 
 def rotation_runner(

@@ -1,9 +1,12 @@
 """What the kernels of a layer of experts share: the gate between its GEMMs, and how its launches overlap."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 
-from mxfp4_mm.runtime.problem import Gpu
+from mxfp4_mm.runtime.problem import GateConstants, Gpu
 
 
 @triton.jit
@@ -13,6 +16,14 @@ def apply_gate(g: tl.tensor, u: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.conste
         g = tl.minimum(g, LIMIT, tl.PropagateNan.ALL)
         u = tl.maximum(tl.minimum(u, LIMIT, tl.PropagateNan.ALL), -LIMIT, tl.PropagateNan.ALL)
     return (u + OFFSET) * g / (1 + tl.exp(-ALPHA * g))
+
+
+def torch_gate(gate_up: torch.Tensor, gate: GateConstants) -> torch.Tensor:
+    """The same in torch, for rows that hold g and u in turn."""
+    (limit, alpha, offset), (g, u) = gate, gate_up.unflatten(1, (-1, 2)).unbind(2)
+    if limit != math.inf:
+        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    return (u + offset) * g * torch.sigmoid(alpha * g)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from mxfp4_mm.backends.common.experts import torch_gate
 from mxfp4_mm.backends.common.experts_schedule import ends_of, ends_scratch, renamed
 from mxfp4_mm.backends.cpu.gemm import torch_gemm
 from mxfp4_mm.runtime.backend import Gemm
@@ -29,11 +30,7 @@ def torch_grouped_gemm(
         product = a.new_empty(len(pairs), problem.n, dtype=torch.float64)
         weight = b[expert], scales[expert], None if bias is None else bias[expert]
         torch_gemm(problem, a[pairs // problem.top_k], *weight, product)
-        if problem.gate:
-            limit, alpha, offset = problem.gate
-            g, u = product[:, 0::2].clamp(max=limit), product[:, 1::2].clamp(-limit, limit)
-            product = (u + offset) * g * torch.sigmoid(alpha * g)
-        out[pairs] = product.to(out.dtype)
+        out[pairs] = (torch_gate(product, problem.gate) if problem.gate else product).to(out.dtype)
 
 
 @torch.no_grad()

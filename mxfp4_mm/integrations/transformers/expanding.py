@@ -9,11 +9,12 @@ from accelerate.hooks import add_hook_to_module
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from mxfp4_mm.integrations.layers import Layer, rotation_key, times_blocks, weight_keys, weight_rows
+from mxfp4_mm.integrations.layers import Layer, rotation_key, weight_keys, weight_rows
 from mxfp4_mm.integrations.transformers.routes import packed_keys
 from mxfp4_mm.integrations.transformers.saving import layers_of
 from mxfp4_mm.layer import MXFP4Experts
 from mxfp4_mm.nn.quantize import dequantize
+from mxfp4_mm.nn.rotation import times_blocks
 
 
 def expand_layers(model: Any) -> None:

@@ -9,10 +9,10 @@ import torch
 from mxfp4_mm.integrations.checkpoints.rotations import Rotations
 from mxfp4_mm.integrations.checkpoints.scheme import refusal
 from mxfp4_mm.integrations.checkpoints.tensors import Stored, weight_name
-from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, rotation_key, times_blocks, weight_rows
+from mxfp4_mm.integrations.layers import Layer, is_dense, is_experts, rotation_key, weight_rows
 from mxfp4_mm.integrations.transformers.places import Places
 from mxfp4_mm.integrations.transformers.routes import Route
-from mxfp4_mm.nn.rotation import SMALL_SIZES
+from mxfp4_mm.nn.rotation import SMALL_SIZES, times_blocks
 
 
 def find_rotations(

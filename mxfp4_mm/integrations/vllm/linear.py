@@ -19,6 +19,7 @@ from mxfp4_mm.integrations.vllm.parameters import alias_as_weight, bytes_only, u
 from mxfp4_mm.integrations.vllm.rotations import Matrix, check_share
 from mxfp4_mm.layer import MXFP4Linear
 from mxfp4_mm.nn.functional import shuffled_linear
+from mxfp4_mm.nn.rotation import times_blocks
 from mxfp4_mm.warming import warm_up
 
 
@@ -85,6 +86,5 @@ class RotationFoldingMethod(UnquantizedLinearMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = layer.weight.data
         check_share(self.name, self.rotation, weight.shape[1], layer.input_size)
-        blocks = weight.float().unflatten(1, (-1, len(self.rotation)))
-        weight.copy_((blocks @ self.rotation.to(weight.device).T).flatten(1))
+        weight.copy_(times_blocks(weight, self.rotation.to(weight.device).T))
         super().process_weights_after_loading(layer)
