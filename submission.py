@@ -34,7 +34,7 @@ import triton
 import triton.language as tl
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from torch.nn.functional import pad
 from triton.backends.amd.compiler import HIPOptions
@@ -592,6 +592,36 @@ def load_span(starts, first, stride, WIDTH: tl.constexpr, END: tl.constexpr, RAG
 # ==================== Their plans ====================
 
 
+# ---- backends/common/groups.py
+
+@triton.jit
+def max_with_nan(x, y):
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def amax_exponents(amax):
+    ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
+    INFINITY: tl.constexpr = 255 << 23
+    return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
+
+
+@triton.jit
+def amax_bits(groups):
+    return tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def split_pairs(x):
+    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def bfloat16_parts(x):
+    high = x.to(tl.float32).to(tl.bfloat16)
+    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
+
+
 # ---- runtime/problem.py
 
 GateConstants = tuple[float, float, float]
@@ -619,6 +649,7 @@ class Problem(NamedTuple):
     gate: GateConstants | None = None
     aligned: bool = True
     follows_gemm: bool = False
+    rotation: int = 0
 
     @property
     def shape(self):
@@ -773,7 +804,52 @@ class TorchPlan(Plan):
     kernel = "torch"
 
     def prepare(self, problem):
-        return Schedule((TorchCall(functools.partial(torch_gemm, problem), ("a", "b", "scales", "bias", "out")),))
+        multiply, others = functools.partial(torch_gemm, problem), ("b", "scales", "bias", "out")
+        return Schedule((TorchCall(multiply, ("a", *others)),))
+
+
+# ---- backends/common/values.py
+
+@triton.jit
+def scale_values(exponents):
+    bits = exponents.to(tl.uint32) << 23
+    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode_nibbles(codes, scales):
+    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales
+
+
+# ---- backends/common/rounding.py
+
+@triton.jit
+def round_tile(tile):
+    x = tile.reshape(tile.numel // 32, 32)
+    exponents = amax_exponents(amax_bits(x))[:, None]
+    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
+    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
+    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def round_rows(a, out, rows, row_stride, column_stride, K: tl.constexpr, PLAN: tl.constexpr):
+    group, place = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    row, column = group // (K // 32), group % (K // 32) * 32 + place
+    x = PLAN.round(tl.load(a + (row * row_stride + column * column_stride), row < rows))
+    if x.dtype != out.dtype.element_ty:
+        x, rest = bfloat16_parts(x)
+        tl.store(out + (rows * K + 32 * group + place), rest, row < rows)
+    tl.store(out + (32 * group + place), x, row < rows)
+
+
+def rounding_schedule(problem, dtype = torch.bfloat16):
+    rows, k, rounding, terms = problem.m // problem.top_k, problem.k, round_tile, 1
+    (row_stride, column_stride), plan = problem.a_strides, as_constexpr(None, round=rounding)
+    arguments = {"rows": rows, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan}
+    launch = Launch(round_rows, (ceil_div(rows * k, 1024),), ("a", "a_rounded"), arguments)
+    return Schedule((launch,), (Scratch("a_rounded", (terms, rows, k), dtype),))
 
 
 # ---- backends/common/reduce.py
@@ -788,7 +864,6 @@ def reduce_launch(problem, splits):
 
 @dataclass(frozen=True)
 class TiledPlan(Plan):
-    widths: ClassVar[Container[int]] = (16, 32, 64, 128, 256)
     block_m: int
     block_n: int
     block_k: int
@@ -837,41 +912,10 @@ class TiledPlan(Plan):
 
 @dataclass(frozen=True)
 class PlainPlan(TiledPlan):
-    depths: ClassVar[tuple[int, ...]] = (256, 512, 1024)
     stages: int = 2
 
     def options(self, problem):
         return {"num_stages": self.stages}
-
-
-# ---- backends/common/groups.py
-
-@triton.jit
-def max_with_nan(x, y):
-    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def amax_exponents(amax):
-    ROUND_UP_LESS_TWO: tl.constexpr = (2 << 23) - (1 << 21)
-    INFINITY: tl.constexpr = 255 << 23
-    return tl.where(amax >= INFINITY, 255, (tl.maximum(amax, ROUND_UP_LESS_TWO) - ROUND_UP_LESS_TWO) >> 23)
-
-
-@triton.jit
-def amax_bits(groups):
-    return tl.reduce(tl.abs(groups.to(tl.float32)), 1, max_with_nan).to(tl.uint32, bitcast=True)
-
-
-@triton.jit
-def split_pairs(x):
-    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-
-
-@triton.jit
-def bfloat16_parts(x):
-    high = x.to(tl.float32).to(tl.bfloat16)
-    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
 
 
 # ---- backends/gfx950/convert.py
@@ -1124,7 +1168,6 @@ def padded_width(block_n):
 @dataclass(frozen=True)
 class SharedRowsPlan(Gfx950Plan):
     kernel = "shared_rows"
-    widths = range(16, 257, 16)
     slice_k: int = 512
     paced: bool = False
     group_lanes: int = 1
@@ -1221,50 +1264,6 @@ def leaderboard_heuristic(problem):
     return gfx950_plain_plan(problem) if GFX950_USE_PLAIN else fused_choice(problem)[1]
 
 
-# ---- backends/common/values.py
-
-@triton.jit
-def scale_values(exponents):
-    bits = exponents.to(tl.uint32) << 23
-    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def decode_nibbles(codes, scales):
-    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales
-
-
-# ---- backends/common/rounding.py
-
-@triton.jit
-def round_tile(tile):
-    x = tile.reshape(tile.numel // 32, 32)
-    exponents = amax_exponents(amax_bits(x))[:, None]
-    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
-    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
-    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def round_rows(a, out, rows, row_stride, column_stride, K: tl.constexpr, PLAN: tl.constexpr):
-    group, place = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
-    row, column = group // (K // 32), group % (K // 32) * 32 + place
-    x = PLAN.round(tl.load(a + (row * row_stride + column * column_stride), row < rows))
-    if x.dtype != out.dtype.element_ty:
-        x, rest = bfloat16_parts(x)
-        tl.store(out + (rows * K + 32 * group + place), rest, row < rows)
-    tl.store(out + (32 * group + place), x, row < rows)
-
-
-def rounding_schedule(problem, dtype = torch.bfloat16):
-    rows, k, rounding, terms = problem.m // problem.top_k, problem.k, round_tile, 1
-    (row_stride, column_stride), plan = problem.a_strides, as_constexpr(None, round=rounding)
-    arguments = {"rows": rows, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan}
-    launch = Launch(round_rows, (ceil_div(rows * k, 1024),), ("a", "a_rounded"), arguments)
-    return Schedule((launch,), (Scratch("a_rounded", (terms, rows, k), dtype),))
-
-
 # ---- backends/portable/dot.py
 
 @triton.jit
@@ -1287,7 +1286,6 @@ def decoded_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
 @dataclass(frozen=True)
 class PortablePlan(PlainPlan):
     kernel = "portable"
-    depths = (128, 256)
     xcds, b_cache, out_cache = 1, "", ""
 
     def prepare(self, problem):

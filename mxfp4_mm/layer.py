@@ -21,7 +21,7 @@ from mxfp4_mm.nn.low_rank import LowRank
 from mxfp4_mm.nn.module import PackedModule, Slot, checked_size
 from mxfp4_mm.nn.parameters import PackedParameter, plain
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES, quantize
-from mxfp4_mm.nn.rotation import own_rotation, rotate, rotated_weight
+from mxfp4_mm.nn.rotation import own_rotation, rotate, rotated_weight, runs_apart
 from mxfp4_mm.nn.stand_ins import AdaptableStacks
 from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
@@ -279,7 +279,9 @@ class MXFP4Experts(AdaptableStacks):
         if up_bias is not None and is_in_halves(self.gate):
             up_bias = interleave(up_bias)
         up, up_scales, down, down_scales = map(self._packed, self._keys)
-        return checked_operands(ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias))
+        rotations = self._rotation("gate_up_proj_rotation"), self._rotation("down_proj_rotation")
+        operands = ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias, *rotations)
+        return checked_operands(operands)
 
     def _kernel_gate(self) -> GateConstants | None:
         """None for a gate that the kernels lack."""
@@ -291,13 +293,14 @@ class MXFP4Experts(AdaptableStacks):
         """[T, H], [T, k] and [T, k] to a new [T, H]. An id of -1 adds nothing; any other bad id makes its row NaN."""
         operands, inner, bits = self._operands(x, topk_ids, topk_weights), self.intermediate_size, self.activation_bits
         x, (up_update, down_update) = operands.x, self._updates()  # An adapter takes an input before its rotation.
-        if (rotation := self._rotation("gate_up_proj_rotation")) is not None:
-            operands = operands._replace(x=rotate(x, rotation))
+        if runs_apart(operands.gate_up_rotation):
+            operands = operands._replace(x=rotate(x, operands.gate_up_rotation), gate_up_rotation=None)
         if self._is_one_call() and up_update is None and down_update is None:
             return run_experts(operands, inner, self._kernel_gate(), bits)
-        operands = second_half(operands, self._gated(operands, x, up_update))
-        rotated = operands._replace(x=rotate(operands.x, self._rotation("down_proj_rotation")))
-        result = run_experts(rotated, inner, None, bits)
+        second = operands = second_half(operands, self._gated(operands, x, up_update))
+        if runs_apart(second.down_rotation):
+            second = second._replace(x=rotate(second.x, second.down_rotation), down_rotation=None)
+        result = run_experts(second, inner, None, bits)
         return result if down_update is None else down_update.added_to(result, *operands[:3])
 
     def _gated(self, operands: ExpertOperands, x: torch.Tensor, update: LowRank | None) -> torch.Tensor:
@@ -316,13 +319,15 @@ class MXFP4Experts(AdaptableStacks):
         return rows if constants is None or update is None else torch_gate(rows, constants)
 
     def _is_one_call(self) -> bool:
-        return isinstance(self.gate, SwiGLU) and self._rotation("down_proj_rotation") is None
+        return isinstance(self.gate, SwiGLU) and not runs_apart(self._rotation("down_proj_rotation"))
 
     def _calls(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> list[tuple[ExpertOperands, GateConstants | None]]:
         """Each call that `forward` makes, to compile for. The gate's result is left uninitialised."""
         operands, gate = self._operands(x, ids, weights), self._kernel_gate()
+        up_rotation, down_rotation = (None if runs_apart(each) else each for each in operands[-2:])
+        operands = operands._replace(gate_up_rotation=up_rotation, down_rotation=down_rotation)
         if self._is_one_call():
             return [(operands, gate)]
         gated = x.new_empty(ids.numel(), self.intermediate_size)

@@ -15,7 +15,7 @@ from mxfp4_mm.nn.compilers import Request, compiling
 from mxfp4_mm.nn.experts_op import MAX_TOP_K
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.module import checked_size
-from mxfp4_mm.nn.rotation import rotation_runner
+from mxfp4_mm.nn.rotation import rotation_runner, runs_apart
 from mxfp4_mm.runtime.compat import active_driver
 from mxfp4_mm.runtime.dispatch import Dispatcher, Site
 from mxfp4_mm.runtime.program import tensor_types
@@ -36,9 +36,9 @@ def token_counts(max_tokens: int) -> list[int]:
 
 
 def prepare_rotations(layer: MXFP4Linear | MXFP4Experts, dtype: torch.dtype, dispatcher: Dispatcher) -> None:
-    """One variant serves any number of rows."""
+    """Those with a launch of their own. One variant serves any number of rows."""
     for rotation in map(layer._rotation, layer._rotations):
-        if rotation is not None:
+        if runs_apart(rotation):
             rotation_runner(dispatcher, rotation.shape, dtype, len(rotation), rotation.device)
 
 
@@ -46,7 +46,8 @@ def prepare_linear(layer: MXFP4Linear, dtype: torch.dtype, dispatcher: Dispatche
     prepare_rotations(layer, dtype, dispatcher)
     n, k, bits, device = layer.out_features, layer.in_features, layer.activation_bits, layer.weight_scale.device
     aligned = True, None if layer.bias is None else layer.bias.dtype != dtype or layer.bias.data_ptr() % 16 == 0
-    dispatcher.runner(torch.Size((m, k)), (k, 1), dtype, device, aligned, n, bits, None, active_driver())
+    block = 0 if layer.rotation is None or runs_apart(layer.rotation) else len(layer.rotation)
+    dispatcher.runner(torch.Size((m, k)), (k, 1), dtype, device, aligned, n, bits, block, None, active_driver())
 
 
 def experts_job(layer: MXFP4Experts, dtype: torch.dtype, top_k: int) -> Job:

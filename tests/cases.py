@@ -70,6 +70,11 @@ def random_matrix(rows, k, seed, device="cpu", dtype=torch.bfloat16):
     return (torch.randn(rows, k // 32, 32, generator=generator) * sizes).flatten(1).to(device, dtype)
 
 
+def orthogonal(n, seed=0):
+    """It is not symmetric, and takes all of float32's bits."""
+    return torch.linalg.qr(torch.randn(n, n, generator=torch.Generator().manual_seed(seed)))[0].contiguous()
+
+
 def random_input(shape, device, seed=0):
     m, n, k = shape
     return reference.make_input(random_matrix(m, k, 2 * seed, device), random_matrix(n, k, 2 * seed + 1, device))

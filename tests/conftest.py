@@ -56,6 +56,7 @@ def compile_for(monkeypatch):
         schedule = plan.prepare(problem)
         dtypes = {"a": problem.dtype, "out": problem.dtype, "b": torch.uint8, "scales": torch.uint8}
         dtypes |= dict.fromkeys(TILE_TENSORS, torch.int32) | {name: dtype for name, _, dtype in schedule.scratch}
+        dtypes["rotation"] = torch.float32
         types = {name: (dtype, True) for name, dtype in dtypes.items()}
         types["bias"] = types["a"] if problem.has_bias else None
         return [

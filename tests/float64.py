@@ -21,6 +21,10 @@ def rounded(x, bits):
     return ((groups / scales).to(torch.float8_e4m3fn).double() * scales).flatten(-2)
 
 
+def rotated(x, rotation):
+    return (x.cpu().double().unflatten(-1, (-1, len(rotation))) @ rotation.double()).flatten(-2)
+
+
 def random_weight(n, k, seed):
     """Shuffled codes and scales, and their values."""
     codes, scales = mxfp4_mm.quantize(random_matrix(n, k, seed) * (2 / math.sqrt(k)))

@@ -18,10 +18,10 @@ ENTRY_MODULES = ("mxfp4_mm.leaderboard.configs", "mxfp4_mm.upload")
 MARKER = "# Everything below is written by tools/bundle.py. Edit the files that it names, then run it again.\n"
 # The kernels come in this order, each followed by its helpers.
 KERNELS = ("shared_rows_gemm", "reduce_partials", "pipelined_gemm", "quantize_groups", "plain_gemm")
-# The leaderboard's problem has 4-bit activations and one weight, so a branch on one of these is never taken.
-NEVER = ("problem.experts", "problem.activation_bits != 4")
-# The methods that check a plan's options. The upload's plans are fixed, and the package's tests check those.
-CHECKS = ("__post_init__", "require", "require_stages")
+# The leaderboard's problem has 4-bit activations, one weight and no rotation, so these branches are never taken.
+NEVER = ("problem.experts", "problem.activation_bits != 4", "problem.rotation")
+# What a plan has only to check its options. The upload's plans are fixed, and the package's tests check those.
+CHECKS = ("__post_init__", "require", "require_stages", "widths", "depths")
 # The upload does without this large kernel unless configs.py pins it.
 PIPELINED = f"from {PACKAGE}.backends.gfx950.pipelined import PipelinedPlan\n"
 
@@ -82,21 +82,20 @@ def docstring_lines(statement: ast.stmt, lines: list[str]) -> set[int]:
     return indices
 
 
-def is_dead(node: ast.AST) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return node.name in CHECKS
-    if not isinstance(node, ast.If) or node.orelse:
-        return False
-    conjunction = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
-    return ast.unparse(cast(ast.BoolOp, node.test).values[0] if conjunction else node.test) in NEVER
+def dead_statements(node: ast.AST) -> Iterator[ast.stmt]:
+    if isinstance(node, ast.ClassDef):
+        yield from (member for member in node.body if set(defined_names(member)) & set(CHECKS))
+    elif isinstance(node, ast.If) and not node.orelse:
+        conjunction = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+        if ast.unparse(cast(ast.BoolOp, node.test).values[0] if conjunction else node.test) in NEVER:
+            yield node
 
 
 def without_dead_code(source: str) -> str:
     """What only that code uses is then left out too."""
     lines, dead = enumerate(source.splitlines(keepends=True), start=1), set[int]()
-    for node in filter(is_dead, ast.walk(ast.parse(source))):
-        assert isinstance(node, ast.stmt) and node.end_lineno
-        dead.update(range(node.lineno - isinstance(node, ast.FunctionDef), node.end_lineno + 1))
+    for node in itertools.chain(*map(dead_statements, ast.walk(ast.parse(source)))):
+        dead.update(range(node.lineno - isinstance(node, ast.FunctionDef), (node.end_lineno or 0) + 1))
     return "".join(line for number, line in lines if number not in dead)
 
 

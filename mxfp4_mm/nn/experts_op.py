@@ -12,9 +12,11 @@ from mxfp4_mm.nn.experts_backward import gradients
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import Layout
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES
+from mxfp4_mm.nn.rotation import check_rotation_of, check_small
 from mxfp4_mm.runtime.problem import ExpertOperands, GateConstants
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 16
+GATE = 9  # Its place among the operator's arguments. The bits follow it, and then the rotations.
 
 
 def sizes_of(up: Any, down: Any) -> tuple[int, int, int]:
@@ -26,7 +28,7 @@ def sizes_of(up: Any, down: Any) -> tuple[int, int, int]:
 
 def checked_operands(operands: ExpertOperands) -> ExpertOperands:
     """The operands made contiguous, for stacks that a layer has packed. Without gate_up, x is the gate's result."""
-    x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias = operands
+    x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias, up_rotation, down_rotation = operands
     experts, hidden, intermediate = sizes_of(up, down)
     check_dtype("x", x, ACTIVATION_DTYPES)
     shape, device = x.shape, x.device
@@ -52,8 +54,12 @@ def checked_operands(operands: ExpertOperands) -> ExpertOperands:
     if down_bias is not None:
         check_tensor("down_proj_bias", down_bias, (x.dtype,), (experts, hidden), device)
         down_bias = down_bias.contiguous()
+    if up_rotation is not None:
+        check_rotation_of("gate_up_proj_rotation", up_rotation, hidden, device)
+    if down_rotation is not None:
+        check_rotation_of("down_proj_rotation", down_rotation, intermediate, device)
     x, ids = x.contiguous(), ids.contiguous()
-    return ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias)
+    return ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias, *operands[9:])
 
 
 @torch.library.custom_op("mxfp4_mm::experts", mutates_args=())
@@ -69,9 +75,12 @@ def experts_op(
     down_bias: torch.Tensor | None,
     gate: Sequence[float] | None,
     activation_bits: int,
+    up_rotation: torch.Tensor | None = None,
+    down_rotation: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """One stack, or both with SwiGLU's constants."""
-    operands = ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias)
+    rotations = up_rotation, down_rotation
+    operands = ExpertOperands(x, ids, weights, up, up_scales, up_bias, down, down_scales, down_bias, *rotations)
     operands, (_, _, inner), constants = checked_call(operands, gate)
     return gemm.experts(operands, inner, constants, checked_bits(activation_bits))
 
@@ -80,7 +89,7 @@ def checked_call(
     operands: ExpertOperands, gate: Sequence[float] | None
 ) -> tuple[ExpertOperands, tuple[int, int, int], GateConstants | None]:
     """A saved graph can pass an operator anything, so the stacks are checked too."""
-    x, _, _, up, up_scales, _, down, down_scales, _ = operands
+    x, _, _, up, up_scales, _, down, down_scales, *_ = operands
     stacks = [stack for stack in (up, down) if stack is not None]
     if (len(stacks) != 1 if gate is None else up is None) or any(stack.ndim != 3 for stack in stacks):
         raise ValueError("up and down must have three dimensions. A gate needs up, and both stacks need a gate")
@@ -91,7 +100,12 @@ def checked_call(
         if codes is not None:
             check_stack(name, codes, (e, n, k // 2), x.device)
             check_stack(f"{name}_scales", scales, Layout(scales=True).packed_shape((e, n, k // GROUP_SIZE)), x.device)
-    return checked_operands(operands), (e, h, i), None if gate is None else (gate[0], gate[1], gate[2])
+    operands = checked_operands(operands)
+    for name, codes, rotation in (("up", up, operands.gate_up_rotation), ("down", down, operands.down_rotation)):
+        if codes is None and rotation is not None:
+            raise ValueError(f"{name}_rotation needs {name}")
+        check_small(f"{name}_rotation", rotation)
+    return operands, (e, h, i), None if gate is None else (gate[0], gate[1], gate[2])
 
 
 def check_stack(name: str, stack: Any, shape: tuple[int, ...], device: torch.device) -> None:
@@ -109,8 +123,7 @@ def result_shape(operands: ExpertOperands, gate: Sequence[float] | None) -> tupl
 
 @experts_op.register_fake
 def _(*arguments: Any) -> torch.Tensor:
-    *tensors, gate, _ = arguments
-    return tensors[0].new_empty(result_shape(ExpertOperands(*tensors), gate))
+    return arguments[0].new_empty(result_shape(ExpertOperands(*arguments[:GATE]), arguments[GATE]))
 
 
 @torch.library.custom_op("mxfp4_mm::experts_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -136,12 +149,13 @@ def _(grad: torch.Tensor, tensors: Any, gate: Any, activation_bits: int, wanted:
 
 
 def remember_call(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    *tensors, ctx.gate, ctx.bits = inputs
-    ctx.save_for_backward(*tensors)
+    *tensors, ctx.gate, ctx.bits, up_rotation, down_rotation = inputs
+    ctx.save_for_backward(*tensors, up_rotation, down_rotation)
 
 
 def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    wanted = [place for place, needed in enumerate(ctx.needs_input_grad) if needed]
+    of_tensors = *ctx.needs_input_grad[:GATE], *ctx.needs_input_grad[GATE + 2 :]
+    wanted = [place for place, needed in enumerate(of_tensors) if needed]
     found = iter(experts_backward_op(grad, ctx.saved_tensors, ctx.gate, ctx.bits, wanted))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
@@ -152,15 +166,16 @@ experts_op.register_autograd(backward, setup_context=remember_call)
 def run_experts(operands: ExpertOperands, intermediate: int, gate: GateConstants | None, bits: int) -> torch.Tensor:
     wants_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     if wants_grad or needs_operator(operands.x):
-        return experts_op(*operands, gate, bits)
+        return experts_op(*operands[:GATE], gate, bits, *operands[GATE:])
     return gemm.experts(operands, intermediate, gate, bits)
 
 
 def first_half(operands: ExpertOperands) -> ExpertOperands:
-    return ExpertOperands(*operands[:6], None, None, None)
+    return ExpertOperands(*operands[:6], None, None, None, operands.gate_up_rotation)
 
 
 def second_half(operands: ExpertOperands, gated: torch.Tensor) -> ExpertOperands:
-    x, ids, weights, _, _, _, down, down_scales, down_bias = operands
+    x, ids, weights, _, _, _, down, down_scales, down_bias, _, rotation = operands
     check_tensor("the gate's result", gated, FLOAT_DTYPES, (ids.numel(), 2 * down.shape[2]), x.device)
-    return ExpertOperands(gated.to(x.dtype).contiguous(), ids, weights, None, None, None, down, down_scales, down_bias)
+    gated = gated.to(x.dtype).contiguous()
+    return ExpertOperands(gated, ids, weights, None, None, None, down, down_scales, down_bias, None, rotation)

@@ -8,7 +8,7 @@ from mxfp4_mm.formats.validate import check_dtype, check_tensor
 from mxfp4_mm.nn.activations import ACTIVATION_DTYPES, autocast, autocast_dtype, needs_operator
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.op import linear_op
-from mxfp4_mm.nn.rotation import rotate
+from mxfp4_mm.nn.rotation import check_rotation_of, rotate, runs_apart
 from mxfp4_mm.runtime.problem import Operands
 
 
@@ -35,10 +35,12 @@ def shuffled_linear(
         check_tensor("bias", bias, (x.dtype,), (n,), device)
         bias = bias.contiguous()
     if rotation is not None:
-        x = rotate(x, rotation)
+        check_rotation_of("rotation", rotation, k, device)
+        if runs_apart(rotation):
+            x, rotation = rotate(x, rotation), None
 
-    wants_grad = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
-    if not (wants_grad or needs_operator(x)):
-        return gemm(Operands(x if len(shape) == 2 else x.contiguous(), codes, scales, bias), n, bits)
+    learns = (bias is not None and bias.requires_grad) or (rotation is not None and rotation.requires_grad)
+    if not (((x.requires_grad or learns) and torch.is_grad_enabled()) or needs_operator(x)):
+        return gemm(Operands(x if len(shape) == 2 else x.contiguous(), codes, scales, bias, rotation), n, bits)
     *leading, _ = shape
-    return linear_op(x.reshape(math.prod(leading), k), codes, scales, n, bias, bits).view(*leading, n)
+    return linear_op(x.reshape(math.prod(leading), k), codes, scales, n, bias, bits, rotation).view(*leading, n)

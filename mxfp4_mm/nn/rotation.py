@@ -1,7 +1,7 @@
 """The rotation of a layer's input: its checks, its torch operator, and the matching change of the weights."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -75,11 +75,32 @@ def run_rotation(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
     return rotation_runner(gemm, x.shape, x.dtype, len(rotation), x.device, aligned)((x, rotation))
 
 
+def check_rotation_of(name: str, rotation: torch.Tensor, k: int, device: torch.device) -> None:
+    """For a call whose x is on this device."""
+    check_rotation(name, rotation, k)
+    if rotation.device != device:
+        raise ValueError(f"{name} must be on the same device as x, {device}, but is on {rotation.device}")
+
+
 def check_operands(x: torch.Tensor, rotation: torch.Tensor) -> None:
     check_dtype("x", x, ACTIVATION_DTYPES)
-    check_rotation("rotation", rotation, x.shape[-1])
-    if rotation.device != x.device:
-        raise ValueError(f"rotation must be on the same device as x, {x.device}, but is on {rotation.device}")
+    check_rotation_of("rotation", rotation, x.shape[-1], x.device)
+
+
+def runs_apart(rotation: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
+    """Whether it is too large for the GEMMs' own launches, and so goes through `rotate`."""
+    return rotation is not None and rotation.shape[0] > SMALL_SIZES[-1]
+
+
+def check_small(name: str, rotation: torch.Tensor | None) -> None:
+    if runs_apart(rotation):
+        raise ValueError(f"this operator's {name} is at most 128 x 128, got shape {list(rotation.shape)}")
+
+
+def rotation_gradient(x: torch.Tensor, grad: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+    """`grad` is that of the rotated x."""
+    blocks = -1, len(rotation)
+    return (x.reshape(blocks).float().T @ grad.reshape(blocks).float()).to(rotation.dtype)
 
 
 @torch.library.custom_op("mxfp4_mm::rotate", mutates_args=())
@@ -101,11 +122,9 @@ def remember_operands(ctx: Any, inputs: tuple[torch.Tensor, torch.Tensor], outpu
 
 def rotate_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     (x, rotation), (for_x, for_rotation) = ctx.saved_tensors, ctx.needs_input_grad
-    blocks = -1, len(rotation)
-    return (
-        rotate_op(grad, rotation.T) if for_x else None,
-        (x.reshape(blocks).float().T @ grad.reshape(blocks).float()).to(rotation.dtype) if for_rotation else None,
-    )
+    return rotate_op(grad, rotation.T) if for_x else None, rotation_gradient(
+        x, grad, rotation
+    ) if for_rotation else None
 
 
 rotate_op.register_autograd(rotate_backward, setup_context=remember_operands)

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from triton.runtime import driver
@@ -21,6 +21,7 @@ from mxfp4_mm.runtime.variants import TensorType
 
 # Takes the operands and, optionally, the tensor to write, and returns the result.
 Runner = Callable[..., torch.Tensor]
+Tensors = TypeVar("Tensors", Operands, ExpertOperands)
 
 
 class Site(NamedTuple):
@@ -68,6 +69,19 @@ class Family:
 def sum_of_nothing(shape: tuple[int, ...], operands: Operands, out: torch.Tensor | None = None) -> torch.Tensor:
     out = operands.a.new_empty(shape) if out is None else out
     return out.zero_() if operands.bias is None else out.copy_(operands.bias.detach())
+
+
+def is_readable(rotation: torch.Tensor) -> bool:
+    return rotation.dtype == torch.float32 and rotation.is_contiguous() and rotation.data_ptr() % 16 == 0
+
+
+def with_readable(operands: Tensors, name: str) -> tuple[Tensors, int]:
+    """The operands with this rotation in the form that kernels read, and its size."""
+    rotation = getattr(operands, name)
+    if not is_readable(rotation):
+        copy = rotation.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        operands = operands._replace(**{name: copy})
+    return operands, rotation.shape[0]
 
 
 def on_device(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -121,9 +135,12 @@ class Dispatcher:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """quantize(a) @ B.T + bias, for operands that the caller has validated."""
-        a, _, _, bias = operands
+        (a, _, _, bias, rotation), block = operands, 0
+        if rotation is not None:
+            operands, block = with_readable(operands, "rotation")
         aligned = a.data_ptr() % 16 == 0, None if bias is None else bias.data_ptr() % 16 == 0
-        run = self.runner(a.shape, a.stride(), a.dtype, a.device, aligned, n, activation_bits, plan, active_driver())
+        active = active_driver()
+        run = self.runner(a.shape, a.stride(), a.dtype, a.device, aligned, n, activation_bits, block, plan, active)
         return run(operands, out)
 
     def experts(
@@ -136,10 +153,15 @@ class Dispatcher:
     ) -> torch.Tensor:
         """A layer of experts, [T, H], for operands that the caller has validated. A dry run compiles, and returns x.
 
-        A gate that the kernels lack, or a rotation, runs between two calls with one stack each. gate_up alone gives
-        [T * k, 2I], or [T * k, I] with a `gate`, unwritten for a pair with no expert. With down alone, x is [T * k, I].
+        A gate that the kernels lack runs between two calls with one stack each. gate_up alone gives [T * k, 2I], or
+        [T * k, I] with a `gate`, unwritten for a pair with no expert. With down alone, x is [T * k, I].
         """
-        x, ids, weights, up, _, up_bias, down, _, down_bias = operands
+        x, ids, weights, up, _, up_bias, down, _, down_bias, up_rotation, down_rotation = operands
+        up_block = down_block = 0
+        if up_rotation is not None:
+            operands, up_block = with_readable(operands, "gate_up_rotation")
+        if down_rotation is not None:
+            operands, down_block = with_readable(operands, "down_rotation")
         dtypes = x.dtype, ids.dtype, weights.dtype
         aligned = (
             x.data_ptr() % 16 == 0,
@@ -147,8 +169,8 @@ class Dispatcher:
             None if down_bias is None else down_bias.data_ptr() % 16 == 0,
         )
         layer = (*down.shape[:2], intermediate) if down is not None else (len(up), x.shape[1], intermediate)
-        stacks, where = (up is not None, down is not None), (x.device, active_driver())
-        run = self.experts_runner(ids.shape, layer, stacks, dtypes, aligned, gate, activation_bits, *where)
+        stacks, blocks, where = (up is not None, down is not None), (up_block, down_block), (x.device, active_driver())
+        run = self.experts_runner(ids.shape, layer, stacks, dtypes, aligned, gate, activation_bits, blocks, *where)
         return x if dry_run else run(operands)
 
     def describe_site(self, device: torch.device, active: Any) -> Site:
@@ -167,6 +189,7 @@ class Dispatcher:
         aligned: tuple[bool, bool | None],
         n: int,
         bits: int,
+        rotation: int,
         plan: Plan | None,
         active: Any,
     ) -> Runner:
@@ -177,7 +200,8 @@ class Dispatcher:
         limits.check_weight_size(n, k)
         # Torch leaves any stride on a lone row, and it may not fit in 32 bits.
         layout = None if len(leading) != 1 else (k, strides[1]) if m == 1 and strides[0] >= 2**30 else strides
-        problem = Problem(m, n, k, site.gpu, dtype, layout, aligned[1] is not None, bits, aligned=aligned[0])
+        has_bias = aligned[1] is not None
+        problem = Problem(m, n, k, site.gpu, dtype, layout, has_bias, bits, aligned=aligned[0], rotation=rotation)
 
         def again(operands: Operands, out: torch.Tensor | None) -> torch.Tensor:
             return self(operands, n, bits, plan, out)
@@ -187,6 +211,7 @@ class Dispatcher:
                 return lambda operands, out: again(operands._replace(a=operands.a.contiguous()), out)
             packed, bias = (torch.uint8, True), None if aligned[1] is None else (dtype, aligned[1])
             types: dict[str, TensorType] = {"a": (dtype, aligned[0]), "b": packed, "scales": packed, "bias": bias}
+            types["rotation"] = (torch.float32, True) if rotation else None
             if run := self.compile(Call(site, {"dense": problem}, types, shape), plan):
                 return run
         return functools.partial(in_two_parts, again, again, limits.first_half(m, n, k), m, shape)
@@ -200,6 +225,7 @@ class Dispatcher:
         aligned: tuple[bool, bool | None, bool | None],
         gate: GateConstants | None,
         bits: int,
+        rotations: tuple[int, int],
         device: torch.device,
         active: Any,
     ) -> Runner:
@@ -213,6 +239,7 @@ class Dispatcher:
         both = Problem(m, 0, 0, site.gpu, dtype, activation_bits=bits, experts=experts)
         gate_up = both._replace(n=2 * intermediate, k=hidden, top_k=top_k, gate=gate, aligned=aligned[0])
         down = both._replace(n=hidden, k=intermediate, follows_gemm=stacks[0], aligned=stacks[0] or aligned[0])
+        gate_up, down = gate_up._replace(rotation=rotations[0]), down._replace(rotation=rotations[1])
         problems: dict[str, Problem] = {}
         types: dict[str, Any] = {"x": (dtype, aligned[0]), "ids": (dtypes[1], False), "weights": (dtypes[2], False)}
         for name, problem, given, bias in zip(("gate_up", "down"), (gate_up, down), stacks, aligned[1:], strict=True):
@@ -221,13 +248,14 @@ class Dispatcher:
             types[f"{name}_bias"] = None if bias is None else (dtype, bias)
             if given:
                 problems[name] = problem._replace(has_bias=bias is not None)
+        types["gate_up_rotation"], types["down_rotation"] = ((torch.float32, True) if n else None for n in rotations)
         # With one stack, a GEMM's rows are no scratch tensor but the call's input or its result.
         fits = all(stacks) or all(map(limits.rows_fit, problems.values()))
         if fits and (run := self.compile(Call(site, problems, types, shape, top_k))):
             return run
         if tokens == 1:
             raise ValueError(f"with H = {hidden} and I = {intermediate}, one token needs over 2 GiB")
-        split, others = ceil_div(tokens, 2), (layer, stacks, dtypes, aligned, gate, bits, device, active)
+        split, others = ceil_div(tokens, 2), (layer, stacks, dtypes, aligned, gate, bits, rotations, device, active)
         first, second = (self.experts_runner((count, top_k), *others) for count in (split, tokens - split))
         return functools.partial(in_two_parts, first, second, split, tokens, shape)
 

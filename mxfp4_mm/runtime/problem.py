@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     gate: GateConstants | None = None  # turns each two columns of the product into one of the result
     aligned: bool = True  # whether A starts at a multiple of 16 bytes
     follows_gemm: bool = False  # whether the launch before it is its layer's first GEMM
+    rotation: int = 0  # Each block of so many inputs is first multiplied by the tensor "rotation": 16, 32, 64 or 128.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -49,6 +50,7 @@ class Operands(NamedTuple):
     b: torch.Tensor  # shuffled codes, with N padded to 16: contiguous and 16-byte aligned, as are the scales
     scales: torch.Tensor  # shuffled, with N padded to 256
     bias: torch.Tensor | None = None  # [N], contiguous, of a's dtype
+    rotation: torch.Tensor | None = None  # [n, n]. A schedule gets it in float32, contiguous and 16-byte aligned.
 
     def part(self, rows: slice) -> "Operands":
         return self._replace(a=self.a.view(-1, self.a.shape[-1])[rows])
@@ -66,6 +68,8 @@ class ExpertOperands(NamedTuple):
     down_b: Any  # [E, H, I / 2]
     down_scales: Any  # [E, H, I / 32 padded to 8]
     down_bias: torch.Tensor | None  # [E, H], of x's dtype
+    gate_up_rotation: torch.Tensor | None = None  # Each is as in Operands, and None without its stack.
+    down_rotation: torch.Tensor | None = None
 
     def part(self, tokens: slice) -> "ExpertOperands":
         x = self.x.view(len(self.ids), -1, self.x.shape[1])[tokens].flatten(0, 1)

@@ -193,18 +193,18 @@ def test_it_is_one_graph_for_every_number_of_tokens(layer, device, compiler):
 def test_the_operator_passes_opcheck_and_checks_its_own_arguments(layer, device):
     operands = layer.to(device)._operands(*call(device=device))
     operands = operands._replace(gate_up_bias=operands.gate_up_bias.detach(), down_bias=None)
-    operator = torch.ops.mxfp4_mm.experts.default
-    assert set(torch.library.opcheck(operator, (*operands, [7.0, 1.702, 1.0], 16)).values()) == {"SUCCESS"}
+    operator = torch.ops.mxfp4_mm.experts.default  # It is called as released graphs do, without the rotations.
+    assert set(torch.library.opcheck(operator, (*operands[:9], [7.0, 1.702, 1.0], 16)).values()) == {"SUCCESS"}
     for half in (first_half(operands), second_half(operands, random_matrix(7 * TOP_K, INNER, 0, device))):
-        assert set(torch.library.opcheck(operator, (*half, None, 16)).values()) == {"SUCCESS"}
-    gated = *first_half(operands), [7.0, 1.702, 1.0], 16
+        assert set(torch.library.opcheck(operator, (*half[:9], None, 16)).values()) == {"SUCCESS"}
+    gated = *first_half(operands)[:9], [7.0, 1.702, 1.0], 16
     assert set(torch.library.opcheck(operator, gated).values()) == {"SUCCESS"}
     with pytest.raises(ValueError, match="both stacks need a gate"):
-        operator(*operands, None, 16)
+        operator(*operands[:9], None, 16)
     with pytest.raises(ValueError, match="the gate's result must have shape"):
-        operator(*half._replace(x=half.x[1:]), None, 16)
+        operator(*half._replace(x=half.x[1:])[:9], None, 16)
     with pytest.raises(ValueError, match="down_scales must have shape"):
-        operator(*operands._replace(down_scales=operands.down_scales[1:]), [7.0, 1.702, 1.0], 16)
+        operator(*operands._replace(down_scales=operands.down_scales[1:])[:9], [7.0, 1.702, 1.0], 16)
 
 
 @pytest.mark.gpu

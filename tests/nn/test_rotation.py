@@ -2,29 +2,23 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
-from cases import random_matrix
-from float64 import assert_rounded_from, assert_rows_close, rounded
+from cases import orthogonal, random_matrix
+from float64 import assert_rounded_from, assert_rows_close, rotated, rounded
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxfp4_mm
 from mxfp4_mm import MXFP4Experts, MXFP4Linear, SwiGLU
+from mxfp4_mm.emulator import emulate
 from mxfp4_mm.nn.rotation import rotate
 
 on_each_device = pytest.mark.parametrize(
     "backend", ["cpu", "gfx950", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
-
-
-def orthogonal(n, seed=0):
-    """It is not symmetric, and takes all of float32's bits."""
-    return torch.linalg.qr(torch.randn(n, n, generator=torch.Generator().manual_seed(seed)))[0].contiguous()
-
-
-def rotated(x, rotation):
-    return (x.cpu().double().unflatten(-1, (-1, len(rotation))) @ rotation.double()).flatten(-2)
 
 
 def dense_layer(seed=0):
@@ -171,9 +165,63 @@ def test_gradients_pass_through():
         torch.testing.assert_close(one, other)
 
 
+@pytest.mark.parametrize("gate", [None, SwiGLU(), swiglu], ids=["linear", "SwiGLU", "any gate"])
+def test_a_layer_gives_its_rotations_gradients(gate):
+    x, routes = random_matrix(6, 96, 0), (torch.tensor([[0, 3], [2, -1], [1, 1]] * 2), torch.rand(6, 2) + 0.5)
+    if gate is None:
+        weight = mxfp4_mm.quantize(random_matrix(96, 96, 1))
+        layer = MXFP4Linear.from_packed(*weight, rotation=orthogonal(32))
+        rotations = (layer.rotation.requires_grad_(),)
+        output, expected = layer(x), rotated(x, *rotations) @ mxfp4_mm.dequantize(*weight).double().T
+    else:
+        rotations = orthogonal(32).requires_grad_(), orthogonal(16).requires_grad_()
+        layer, reference = experts_and_reference(gate, rotations, 16, "cpu")
+        lent = dict(zip(("gate_up_proj_rotation", "down_proj_rotation"), rotations, strict=True))
+        output, expected = torch.func.functional_call(layer, lent, (x, *routes)), reference(x, *routes)
+    grad = random_matrix(6, 96, 2)
+    found = torch.autograd.grad(output, rotations, grad)
+    for one, other in zip(found, torch.autograd.grad(expected, rotations, grad.double()), strict=True):
+        assert (one - other).norm() < 0.02 * other.norm()
+
+
+def test_a_large_rotation_takes_a_launch_of_its_own():
+    stack = mxfp4_mm.quantize(random_matrix(512, 256, 1)[None] / 8)
+    weight, x = [each[0, :256] for each in stack], random_matrix(3, 256, 0)
+    large = torch.block_diag(*[orthogonal(32)] * 8)
+    routes, down = (torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1)), [each[None] for each in weight]
+    for make, inputs in (
+        (partial(MXFP4Linear.from_packed, *weight), (x,)),
+        (partial(MXFP4Experts.from_packed, *stack, *down), (x, *routes)),
+    ):
+        outputs = [make(activation_bits=4, rotation=rotation)(*inputs) for rotation in (large, orthogonal(32))]
+        assert torch.equal(*outputs)
+
+
+def test_any_form_of_a_rotation_gives_the_same():
+    packed, x = mxfp4_mm.pack(*mxfp4_mm.quantize(random_matrix(48, 128, 1))), random_matrix(3, 128, 0)
+    rotation = orthogonal(32).bfloat16().float()
+    unaligned = torch.cat([rotation[0, :1], rotation.flatten()])[1:].view(32, 32)
+    with emulate():
+        expected = mxfp4_mm.linear(x, packed, rotation=rotation)
+        for form in (rotation.bfloat16(), rotation.double(), rotation.T.contiguous().T, unaligned):
+            assert torch.equal(mxfp4_mm.linear(x, packed, rotation=form), expected)
+
+
+def test_the_operators_check_their_rotations():
+    packed, x = mxfp4_mm.pack(*mxfp4_mm.quantize(random_matrix(48, 256, 1))), random_matrix(3, 256, 0)
+    arguments = x.requires_grad_(), packed._codes, packed._scales, 48, None, 4
+    checks = torch.library.opcheck(torch.ops.mxfp4_mm.linear.default, (*arguments, orthogonal(32).requires_grad_()))
+    assert set(checks.values()) == {"SUCCESS"}
+    for size, message in ((256, "at most 128"), (24, r"must be \[n, n\]")):
+        with pytest.raises(ValueError, match=message):
+            torch.ops.mxfp4_mm.linear(*arguments, torch.eye(size))
+
+
 def test_rotated_layers_compile_whole():
     linear = MXFP4Linear.from_linear(dense_layer(), rotation=orthogonal(32))
     experts, _ = experts_and_reference(SwiGLU(), orthogonal(32), 4, "cpu")
     routes = torch.tensor([[0, 3], [2, -1], [1, 1]]), torch.ones(3, 2)
     for layer, inputs in ((linear, (random_matrix(3, 128, 0),)), (experts, (random_matrix(3, 96, 0), *routes))):
-        assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs), layer(*inputs))
+        counter = CompileCounterWithBackend("aot_eager")
+        assert torch.equal(torch.compile(layer, backend=counter, fullgraph=True)(*inputs), layer(*inputs))
+        assert counter.graphs[0].code.count("torch.ops.") == 1

@@ -66,7 +66,8 @@ class ExpandedPlan(Plan):
             raise ValueError("the expanded plan takes one weight, as torch's grouped matmul would synchronize")
         m, n, k = problem.shape
         a, terms, schedule = "a", 1, Schedule(())
-        if (problem.activation_bits, problem.dtype, problem.a_strides) != (16, torch.bfloat16, (k, 1)):
+        in_place = (problem.activation_bits, problem.dtype, problem.a_strides) == (16, torch.bfloat16, (k, 1))
+        if problem.rotation or not in_place:
             schedule = rounding_schedule(problem)
             a, terms = "a_rounded", schedule.scratch[0].shape[0]
         padded = ceil_div(n, 16) * 16  # The packed weights have these rows, and the matmul is quicker for them.

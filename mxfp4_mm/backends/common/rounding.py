@@ -1,10 +1,13 @@
-"""Rounds A to its MXFP4 or MXFP8 values, which bfloat16 holds, with no hardware for either."""
+"""Rounds A to its MXFP4 or MXFP8 values, which bfloat16 holds, with no hardware for either. It can rotate A first."""
+
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.common.groups import amax_bits, amax_exponents, bfloat16_parts, mxfp8_exponents
+from mxfp4_mm.backends.common.rotate import rotated_tile
 from mxfp4_mm.backends.common.values import scale_values
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch, as_constexpr, ceil_div
@@ -59,6 +62,40 @@ def round_rows(
     tl.store(out + (32 * group + place), x, row < rows)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def rotate_and_round(
+    a: tl.tensor,
+    rotation: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    K: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """A workgroup takes BLOCKS blocks of SIZE inputs, and up to 32 columns of the rotation."""
+    WIDTH: tl.constexpr = min(SIZE, 32)
+    block = tl.program_id(0) // (SIZE // WIDTH) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    column = tl.program_id(0) % (SIZE // WIDTH) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    row, first = block // (K // SIZE), block % (K // SIZE) * SIZE
+    starts = a + (row * row_stride + first * column_stride)
+    x = PLAN.round(rotated_tile(starts, row < rows, column_stride, rotation, column, SIZE))
+    if x.dtype != out.dtype.element_ty:
+        x, rest = bfloat16_parts(x)
+        tl.store(out + (rows * K + SIZE * block + column), rest, row < rows)
+    tl.store(out + (SIZE * block + column), x, row < rows)
+
+
+def rotating_launch(rounding: Launch, size: int) -> Launch:
+    """In place of a launch of `round_rows`."""
+    blocks, each = rounding.arguments["rows"] * rounding.arguments["K"] // size, 128 if size == 16 else 64
+    arguments = rounding.arguments | {"SIZE": size, "BLOCKS": each, "num_warps": 8 if size == 128 else 4}
+    grid = (ceil_div(blocks, each) * ceil_div(size, 32),)
+    return Launch(rotate_and_round, grid, ("a", "rotation", "a_rounded"), arguments)
+
+
 def rounding_schedule(problem: Problem, dtype: torch.dtype = torch.bfloat16) -> Schedule:
     """Fills the scratch "a_rounded" [terms, rows, K]. An unrounded float16 takes two terms of bfloat16."""
     rows, k, rounding, terms = problem.m // problem.top_k, problem.k, round_tile, 1
@@ -68,4 +105,15 @@ def rounding_schedule(problem: Problem, dtype: torch.dtype = torch.bfloat16) -> 
     (row_stride, column_stride), plan = problem.a_strides, as_constexpr(None, round=rounding)
     arguments = {"rows": rows, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan}
     launch = Launch(round_rows, (ceil_div(rows * k, 1024),), ("a", "a_rounded"), arguments)
+    if problem.rotation:
+        launch = rotating_launch(launch, problem.rotation)
     return Schedule((launch,), (Scratch("a_rounded", (terms, rows, k), dtype),))
+
+
+def rotated_first(prepare: Callable[[Problem], Schedule], problem: Problem) -> Schedule:
+    """A launch that only rotates A, and then the steps of a plan that does not."""
+    steps, scratch = prepare(problem._replace(rotation=0, strides=None, aligned=True))
+    steps = tuple(
+        [step._replace(tensors=tuple([{"a": "a_rounded"}.get(t, t) for t in step.tensors])) for step in steps]
+    )
+    return rounding_schedule(problem._replace(activation_bits=16), problem.dtype).then(Schedule(steps, scratch))

@@ -7,6 +7,7 @@ import torch
 
 from mxfp4_mm.backends.common.experts import torch_gate
 from mxfp4_mm.backends.common.experts_schedule import ends_of, ends_scratch, renamed
+from mxfp4_mm.backends.common.rotate import torch_rotation
 from mxfp4_mm.backends.cpu.gemm import torch_gemm
 from mxfp4_mm.runtime.backend import Gemm
 from mxfp4_mm.runtime.problem import Problem
@@ -44,7 +45,8 @@ def torch_weighted_sum(results: torch.Tensor, ids: torch.Tensor, weights: torch.
 def torch_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
     layer = Schedule((), ends_scratch(gemms))
     for name, (problem, _) in gemms.items():
-        step = TorchCall(partial(torch_grouped_gemm, problem), ("a", "b", "scales", "bias", "ids", "out"))
-        layer = layer.then(renamed(Schedule((step,)), name, ends_of(name, gemms) | {"ids": "ids"}))
+        a, before = ("a_rotated", torch_rotation(problem)) if problem.rotation else ("a", Schedule(()))
+        step = TorchCall(partial(torch_grouped_gemm, problem), (a, "b", "scales", "bias", "ids", "out"))
+        layer = layer.then(renamed(before.then(Schedule((step,))), name, ends_of(name, gemms) | {"ids": "ids"}))
     total = TorchCall(torch_weighted_sum, ("results", "ids", "weights", "out"))
     return layer.then(Schedule((total,))) if "down" in gemms else layer

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from mxfp4_mm.backends.common.experts_schedule import ends_of, ends_scratch
+from mxfp4_mm.backends.common.experts_schedule import ends_of, ends_scratch, renamed
 from mxfp4_mm.backends.common.experts_sort import most_tiles
 from mxfp4_mm.backends.common.experts_sum import sum_launch
+from mxfp4_mm.backends.common.rounding import rounding_schedule
 from mxfp4_mm.backends.gfx950.grouped_pipelined import (
     GATHERED_K,
     GATHERED_ROWS,
@@ -26,7 +27,7 @@ from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, with_parts
 from mxfp4_mm.backends.gfx950.sort import GROUPS, sort_and_quantize
 from mxfp4_mm.formats.layouts import shuffled_scales_shape
 from mxfp4_mm.runtime.backend import Gemm
-from mxfp4_mm.runtime.problem import Problem
+from mxfp4_mm.runtime.problem import ExpertOperands, Problem
 from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch, as_constexpr, ceil_div
 
 SHUFFLED = {"convert": "f32", "shuffle_codes": True, "shuffle_scales": True}
@@ -113,8 +114,25 @@ def pipelined_launch(problem: Problem, plan: PipelinedPlan) -> Launch:
     return Launch(grouped_pipelined_gemm, grid, (), {"m": problem.m, "steps": plan.steps(problem.k), "PLAN": constants})
 
 
+def rotated_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
+    """Each GEMM as a layer of its own, after any rotation of its input."""
+    layer = Schedule((), ends_scratch(gemms))
+    for name, (problem, plan) in gemms.items():
+        a, out = ends_of(name, gemms).values()
+        if problem.rotation:
+            rotating = rounding_schedule(problem._replace(activation_bits=16), problem.dtype)
+            layer, a = layer.then(renamed(rotating, name, {"a": a})), f"{name}_a_rounded"
+        steps, scratch = gfx950_experts({name: Gemm(problem._replace(rotation=0), plan)}, top_k)
+        names = {each: each for each in (*ExpertOperands._fields, "results", "out")} | {"x": a}
+        names |= {"out": out} if name == "gate_up" else {}
+        layer = layer.then(renamed(Schedule(steps, tuple(s for s in scratch if s.name != "results")), name, names))
+    return layer
+
+
 def gfx950_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
     """Few pairs need no sort, and each GEMM rounds its own A. With more, A is quantized ahead of its GEMM."""
+    if any(gemm.problem.rotation for gemm in gemms.values()):
+        return rotated_experts(gemms, top_k)
     first, first_plan = next(iter(gemms.values()))
     is_sorted, is_pipelined = first.m > FEW_PAIRS.value, isinstance(first_plan, PipelinedPlan)
     quantized = {"x", "gated"} if is_sorted and first.activation_bits < 16 else set()

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.common.rows import copy_rows
 from mxfp4_mm.backends.gfx950.lanes import mfma_layout
 from mxfp4_mm.backends.gfx950.modes import MODES
@@ -55,6 +56,8 @@ class SharedRowsPlan(Gfx950Plan):
         return options | NO_AGPRS | {"PLAN": with_parts(self, problem.activation_bits, **mode)}
 
     def prepare(self, problem: Problem) -> Schedule:
+        if problem.rotation:
+            return rotated_first(self.prepare, problem)
         row_stride, column_stride = problem.a_strides
         vectors = column_stride == 1 and row_stride % 16 == 0 and problem.aligned
         if (

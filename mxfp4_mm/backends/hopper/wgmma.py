@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp4_mm.backends.common.experts_sort import most_tiles
+from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.common.rows import copy_rows
 from mxfp4_mm.backends.hopper.config import (
     COUNTERS_BYTES,
@@ -109,7 +110,10 @@ class HopperWgmmaPlan(Plan):
         return self.schedule(problem, "ids")
 
     def schedule(self, problem: Problem, routing: Routing) -> Schedule:
-        m, n, k, gpu, dtype, _, _, bits, experts, top_k, gate, aligned, follows_gemm = problem
+        m, n, k, gpu, dtype, _, _, bits, experts, top_k, gate, aligned, follows_gemm, rotation = problem
+        if rotation:  # As after a GEMM, an overlapping launch must wait before it reads A.
+            waiting = problem._replace(follows_gemm=bool(experts))
+            return rotated_first(functools.partial(self.schedule, routing=routing), waiting)
         common = launches(self, n, k, bits, dtype == torch.float16, gate, routing, follows_gemm)
         config, (row_stride, column_stride) = common.config, problem.a_strides
         vectors = aligned and column_stride == 1 and row_stride % 8 == 0

@@ -108,7 +108,8 @@ class MmaPlan(Plan):
         if problem.experts:
             self.require("split_k", (1,))
         a, bits, dtype, before = "a", problem.activation_bits, problem.dtype, Schedule(())
-        if (bits != 16 and not self.fused) or not (problem.aligned and column_stride == 1 and row_stride % 8 == 0):
+        vectors = problem.aligned and column_stride == 1 and row_stride % 8 == 0
+        if (bits != 16 and not self.fused) or problem.rotation or not vectors:
             dtype = dtype if bits == 16 else torch.bfloat16
             a, bits, row_stride, before = "a_rounded", 16, k, rounding_schedule(problem, dtype)
         if routing == "sorted":

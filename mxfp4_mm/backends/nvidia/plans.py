@@ -49,7 +49,7 @@ def ranked_plans(problem: Problem) -> list[Plan]:
     heights = [next((height for height in HEIGHTS if height >= rows), HEIGHTS[-1])]
     if rows > 32 and not problem.experts:
         heights = [32, 48, 64]
-    kind = problem.gpu.shared_bytes, problem.activation_bits != 16, bool(problem.experts)
+    kind = problem.gpu.shared_bytes, problem.activation_bits != 16 and not problem.rotation, bool(problem.experts)
     plans: list[MmaPlan | ExpandedPlan] = [plan for height in heights for plan in plans_of(height, *kind)]
     if rows > 64 and not problem.experts:
         plans.append(expanded_plan(problem))

@@ -17,7 +17,7 @@ from mxfp4_mm.runtime.schedule import Plan, Schedule, as_constexpr
 
 @dataclass(frozen=True)
 class PortablePlan(PlainPlan):
-    """The plain GEMM in bfloat16. With 4 or 8 bits, a first launch rounds A."""
+    """The plain GEMM in bfloat16. With 4 or 8 bits, or a rotation, a first launch prepares A."""
 
     kernel = "portable"
     depths = (128, 256)
@@ -27,6 +27,8 @@ class PortablePlan(PlainPlan):
         a, before = "a", Schedule(())
         if problem.activation_bits != 16:
             a, before, problem = "a_rounded", rounding_schedule(problem), problem._replace(strides=None)
+        if problem.rotation and problem.activation_bits == 16:
+            a, before, problem = "a_rounded", rounding_schedule(problem, problem.dtype), problem._replace(strides=None)
         inputs, plan = (a, "b", "scales", "scales"), as_constexpr(self, a_bits=16, multiply=decoded_dot, fence=None)
         if problem.experts:
             return before.then(grouped_schedule(self, problem, inputs, PLAN=plan))

@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from mxfp4_mm.backends.common.experts_sort import sort_schedule
 from mxfp4_mm.backends.common.experts_sum import sum_launch
+from mxfp4_mm.backends.common.rounding import rounding_schedule
 from mxfp4_mm.backends.portable.plans import PORTABLE_BACKEND
 from mxfp4_mm.runtime.problem import Gpu, Problem
 from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch
@@ -37,6 +38,12 @@ def check_launches(compile_for, problem, schedule):
 def test_a_dense_call_compiles(compile_for, arch, bits, dtype, m):
     problem = Problem(m, 100, 1440, Gpu(arch, 100), dtype, None, True, bits)
     check_launches(compile_for, problem, PORTABLE_BACKEND.choose(problem).prepare(problem))
+
+
+@pytest.mark.parametrize("size", [32, *(pytest.param(size, marks=pytest.mark.slow) for size in (16, 64, 128))])
+def test_the_launch_that_rotates_compiles(compile_for, arch, bits, dtype, size):
+    problem = Problem(5, 100, 1408, Gpu(arch, 100), dtype, None, True, bits, rotation=size)
+    check_launches(compile_for, problem, rounding_schedule(problem))
 
 
 @pytest.mark.parametrize(
