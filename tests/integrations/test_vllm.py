@@ -275,7 +275,7 @@ def test_experts_that_we_cannot_run_are_named(options, message):
     ],
 )
 def test_the_gate_is_the_layers(options, gate):
-    with loaded(CHECKPOINTS / "quark-w4a4-moe") as model:
+    with loaded(CHECKPOINTS / "quark-w4a4-moe", load_format="dummy") as model:
         layer = experts_of(model, **options)
         layer.quant_method.process_weights_after_loading(layer)
         assert layer.quant_method.experts.gate == gate

@@ -40,8 +40,13 @@ class Claims(Base):
     def get_checkpoint_weight_mapper(self) -> Any:
         from vllm.model_executor.models.utils import WeightsMapper
 
+        from mxfp4_mm.integrations.vllm.gpt_oss import reloadable
+
+        transforms = [self.inventory.rotations.taken_out] if self.checkpoint.scheme.rotations else []
+        if getattr(self.checkpoint.hf_config, "model_type", None) == "gpt_oss":
+            transforms.append(functools.partial(reloadable, self.inventory))
         return super().get_checkpoint_weight_mapper() | WeightsMapper(
-            weights_transforms=[self.inventory.rotations.taken_out] if self.checkpoint.scheme.rotations else [],
+            weights_transforms=transforms,
             orig_to_new_regex=self.checkpoint.tensor_renames(),
             orig_to_new_suffix={f".{name}": None for name in self.checkpoint.unused_tensors()},
         )
@@ -69,7 +74,7 @@ class Claims(Base):
         storage = self.common_storage(prefix, parts)
         rotation = self.inventory.rotations.of_linear(parts, layer.input_size, storage)
         if isinstance(storage, MXFP4):
-            return Mxfp4MmLinearMethod(self.inventory, prefix, storage.activation_bits, rotation)
+            return Mxfp4MmLinearMethod(self.inventory, prefix, parts, storage.activation_bits, rotation)
         if isinstance(storage, FP8):
             return super().get_quant_method(layer, prefix)
         return UnquantizedLinearMethod() if rotation is None else RotationFoldingMethod(prefix, rotation)
@@ -81,7 +86,7 @@ class Claims(Base):
         if not isinstance(storage, MXFP4):  # If it is rotated, it is refused with the other layers that were left.
             return None if storage is None else super().get_quant_method(layer, prefix)
         rotation = self.inventory.rotations.of_linear([prefix], layer.input_size, storage)
-        return Mxfp4MmLinearMethod(self.inventory, prefix, storage.activation_bits, rotation)
+        return Mxfp4MmLinearMethod(self.inventory, prefix, [prefix], storage.activation_bits, rotation)
 
     def experts_method(self, layer: Any, prefix: str) -> Any:
         from mxfp4_mm.integrations.vllm.experts import Mxfp4MmExpertsMethod

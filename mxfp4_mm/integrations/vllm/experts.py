@@ -9,6 +9,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
+from mxfp4_mm.integrations.checkpoints import gpt_oss
+from mxfp4_mm.integrations.vllm.arrivals import BLANK, Arrivals
 from mxfp4_mm.integrations.vllm.inventory import Inventory
 from mxfp4_mm.integrations.vllm.lora import adapted_kernel, lora_obstacle, takes_adapters
 from mxfp4_mm.integrations.vllm.parameters import alias_as_weight, bytes_only, unused_scale
@@ -59,6 +61,7 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         if cause := obstacle(layer):
             raise ValueError(f"mxfp4_mm cannot run {layer.layer_name}: {cause}")
         self.inventory, self.activation_bits, self.rotations = inventory, bits, rotations
+        self.arrivals = Arrivals(inventory.is_dummy)
         self.experts: Any = None  # an MXFP4Experts that reads the memory of the layer's parameters
         self.local_ids: torch.Tensor | None = None
         self.moe_kernel = adapted_kernel(self) if takes_adapters() else None
@@ -79,16 +82,19 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        load, inner = attributes["weight_loader"], intermediate_size_per_partition
+        load, inner = self.arrivals.watched(attributes["weight_loader"]), intermediate_size_per_partition
         check_share(f"the down projection of {layer.layer_name}", self.rotations[1], inner, self.moe.intermediate_size)
         load_bytes = bytes_only(load, layer.layer_name)
         self.keys: dict[str, str] = {}  # MXFP4Experts' names, by vLLM's
 
         def add(name: str, key: str, shape: tuple[int, ...], dtype: torch.dtype, loader: Any) -> None:
-            parameter = nn.Parameter(torch.zeros(num_experts, *shape, dtype=dtype), requires_grad=False)
-            set_weight_attrs(parameter, {"weight_loader": loader, "quant_method": "group"})
+            parameter = nn.Parameter(torch.full((num_experts, *shape), BLANK, dtype=dtype), requires_grad=False)
+            set_weight_attrs(parameter, {"weight_loader": loader, "quant_method": "group", "fill_on_reload": True})
             layer.register_parameter(name, parameter)
             self.keys[name] = key
+            # The last rank may hold nothing but padding, and only the first adds the down projection's bias.
+            if self.moe.tp_rank * inner < self.moe.intermediate_size and not (name == "w2_bias" and self.moe.tp_rank):
+                self.arrivals.tensors[name] = [(tensor, 1) for tensor in self.tensors_in(layer, name)]
 
         stacks = ("w13", "gate_up_proj", 2 * inner, hidden_size), ("w2", "down_proj", hidden_size, inner)
         for stack, key, n, k in stacks:
@@ -97,6 +103,19 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
             layer.register_parameter(f"{stack}_input_scale", unused_scale(self.moe.num_experts))
         for stack, key, n, _ in stacks if self.moe.has_bias else ():
             add(f"{stack}_bias", f"{key}_bias", (n,), params_dtype, load)
+
+    def tensors_in(self, layer: Any, name: str) -> list[str]:
+        """What a checkpoint calls each of a parameter's equal parts."""
+        stack, ending = name.split("_", 1)
+        prefix, count = layer.layer_name, len(getattr(layer, name))
+        if self.inventory.format == gpt_oss.FORMAT:
+            return [f"{prefix}.{self.keys[name]}"] * count
+        local_ids = range(count) if layer.expert_map is None else layer.expert_map.tolist()
+        experts = [expert for expert, local in enumerate(local_ids) if local >= 0]
+        parts = [layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name] if stack == "w13" else [layer.ckpt_down_proj_name]
+        if stack == "w13" and self.moe.activation.value == "swigluoai":  # Their rows alternate.
+            parts = ["gate_up_proj"]
+        return [f"{prefix}.{expert}.{part}.{ending}" for expert in experts for part in parts]
 
     def packed(self, layer: Any) -> MXFP4Experts:
         tensors = {name: getattr(layer, name).data for name in self.keys}
@@ -111,6 +130,7 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """After a reload, vLLM copies the new parameters into the first ones, which captured graphs go on reading."""
+        self.arrivals.check(layer)
         self.inventory.close()
         packed = self.packed(layer)
         for name, key in self.keys.items():

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
+from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from mxfp4_mm.integrations.vllm.checkpoint import Checkpoint
 from mxfp4_mm.integrations.vllm.rotations import LayerRotations
@@ -22,10 +23,9 @@ class Inventory:
             raise ValueError("mxfp4_mm cannot offload packed weights: drop --cpu-offload-gb and --offload-group-size")
         if (load_format := engine.load_config.load_format) in SAVED_STATES:
             raise ValueError(f"mxfp4_mm cannot use --load-format {load_format}: serve the original checkpoint")
-        self.codes_name, self.max_tokens = (
-            checkpoint.scheme.format.codes,
-            engine.scheduler_config.max_num_batched_tokens,
-        )
+        self.format, self.lora, self.is_dummy = checkpoint.scheme.format, engine.lora_config, load_format == "dummy"
+        self.codes_name, self.max_tokens = self.format.codes, engine.scheduler_config.max_num_batched_tokens
+        self.reloads_directly = direct_reload_enabled()
         self.revision = engine.model_config.revision if engine.model_config.model == checkpoint.model else None
         self.rotations = LayerRotations(checkpoint, self.revision, engine.load_config.download_dir)
         self.layers: Counter[tuple[str, int]] = Counter()  # by kind and activation bits

@@ -1,5 +1,6 @@
 """vLLM's parallel linear layers on our kernels. vLLM shards and loads the checkpoint's bytes; then they are packed."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from vllm.model_executor.layers.linear import (
     register_weight_loader_v2_supported_method,
 )
 from vllm.model_executor.parameter import ModelWeightParameter
-from vllm.model_executor.utils import replace_parameter
+from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
+from mxfp4_mm.integrations.vllm.arrivals import Arrivals
 from mxfp4_mm.integrations.vllm.inventory import Inventory
 from mxfp4_mm.integrations.vllm.parameters import alias_as_weight, bytes_only, unused_scale
 from mxfp4_mm.integrations.vllm.rotations import Matrix, check_share
@@ -25,9 +27,11 @@ from mxfp4_mm.warming import warm_up
 
 @register_weight_loader_v2_supported_method
 class Mxfp4MmLinearMethod(LinearMethodBase):
-    def __init__(self, inventory: Inventory, name: str, activation_bits: int, rotation: Matrix) -> None:
-        self.inventory, self.name, self.activation_bits, self.rotation = inventory, name, activation_bits, rotation
-        inventory.layers["linear", activation_bits] += 1
+    def __init__(self, inventory: Inventory, name: str, parts: list[str], bits: int, rotation: Matrix) -> None:
+        """`parts` are the checkpoint's layers, which vLLM fuses into this one."""
+        self.inventory, self.name, self.activation_bits, self.rotation = inventory, name, bits, rotation
+        self.parts, self.arrivals = parts, Arrivals(inventory.is_dummy)
+        inventory.layers["linear", bits] += 1
 
     def create_weights(
         self,
@@ -47,12 +51,20 @@ class Mxfp4MmLinearMethod(LinearMethodBase):
             )
         check_share(self.name, self.rotation, k, input_size)
         self.n, self.k, self.dtype, layer.input_size_per_partition = n, k, params_dtype, k
+        loader = bytes_only(self.arrivals.watched(attributes["weight_loader"]), self.name)
         for name, width in ((self.inventory.codes_name, k // 2), ("weight_scale", k // GROUP_SIZE)):
-            data, loader = torch.zeros(n, width, dtype=torch.uint8), bytes_only(attributes["weight_loader"], self.name)
+            data = torch.zeros(n, width, dtype=torch.uint8)
             setattr(layer, name, ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=loader))
+            set_weight_attrs(getattr(layer, name), {"fill_on_reload": True})
         layer.input_scale = unused_scale(1)
+        layer.weight_loader = self.arrivals.watched(layer.weight_loader)  # The layer gives it to its bias.
+        parts = self.parts if len(self.parts) == len(output_partition_sizes) else itertools.repeat(self.name)
+        self.rows = list(zip(parts, output_partition_sizes, strict=False))
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        for key in (self.inventory.codes_name, "weight_scale", *(["bias"] if layer.bias is not None else [])):
+            self.arrivals.tensors[key] = [(f"{part}.{key}", rows) for part, rows in self.rows]
+        self.arrivals.check(layer)
         self.inventory.close()
         for name, shuffle in ((self.inventory.codes_name, shuffle_codes), ("weight_scale", shuffle_scales)):
             replace_parameter(layer, name, shuffle(getattr(layer, name).data))

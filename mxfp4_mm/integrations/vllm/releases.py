@@ -23,12 +23,13 @@ MEMBERS = {
     f"{LAYERS}.fused_moe.config:FusedMoEConfig": """
         activation swiglu_limit swiglu_alpha swiglu_beta has_bias hidden_dim intermediate_size num_logical_experts
         intermediate_size_per_partition tp_shard_with_padding moe_backend moe_parallel_config dp_size pcp_size
-        is_sequence_parallel""",
+        is_sequence_parallel tp_rank""",
     f"{LAYERS}.fused_moe.config:FusedMoEParallelConfig": """
         enable_eplb all2all_backend use_all2all_kernels use_ag_rs_all2all_kernels""",
     f"{LAYERS}.fused_moe.experts.lora_experts_mixin:LoRAExpertsMixin": "apply_w13_lora apply_w2_lora _lora_context",
     "vllm.model_executor.models.utils:WeightsMapper": """
         apply_list weights_transforms orig_to_new_regex orig_to_new_substr orig_to_new_prefix orig_to_new_suffix""",
+    "vllm.lora.utils": "is_in_target_modules",
     "vllm.transformers_utils.config": "get_safetensors_params_metadata",
 }
 MODULES = "config", "mixed", "linear", "experts", "lora"
