@@ -1,11 +1,29 @@
 """What a model needs once PEFT has adapted it. The layers themselves are found as any others: see nn/stand_ins.py."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from mxfp4_mm.nn.module import PackedModule
+from mxfp4_mm.nn.stand_ins import STACKS, AdaptableStacks
+
+
+def has_fused_experts(model: Any) -> bool:
+    """PEFT lets `target_modules` name experts that once were linear layers. Transposed stacks never were."""
+    return any(isinstance(layer, AdaptableStacks) and not layer.is_transposed for layer in model.modules())
+
+
+def named_parameters(model: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """PEFT tries a regular expression on these names, so the experts' empty stand-ins follow the parameters.
+
+    `parameters()`, offloaders and others that pass an argument get only what the model holds.
+    """
+    yield from type(model).named_parameters(model, *args, **kwargs)
+    for prefix, layer in () if args or kwargs else model.named_modules():
+        if isinstance(layer, AdaptableStacks):
+            yield from ((f"{prefix}.{name}", getattr(layer, name)) for name in STACKS)
 
 
 def state_dict(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

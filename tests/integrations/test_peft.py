@@ -24,6 +24,9 @@ CASES = {
     "one stack": ("gpt_oss", {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj"]}),
     "all-linear names experts": ("mixtral", {"target_modules": "all-linear"}),
     "experts by their old names": ("qwen2_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+    "a regex names experts": ("mixtral", {"target_modules": r".*\.(q_proj|w1|w2|w3)"}),
+    "a regex names experts alone": ("mixtral", {"target_modules": r".*experts.*\.w\d"}),
+    "a regex names shared experts too": ("qwen2_moe", {"target_modules": r".*\.(gate|up|down)_proj"}),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Careful", "ignore:.*gradient_checkpointing")
 
@@ -70,7 +73,7 @@ def test_the_same_modules_are_adapted_with_the_same_logits_and_gradients(case):
         assert torch.equal(logits(ours), before)
 
 
-@pytest.mark.parametrize("case", ["all-linear", "gpt-oss", "all-linear names experts"])
+@pytest.mark.parametrize("case", ["all-linear", "gpt-oss", "all-linear names experts", "a regex names experts"])
 def test_an_adapter_moves_between_ours_and_stock_by_every_route(case, tmp_path):
     family, options = CASES[case]
     ours, twin = twins(family)
@@ -115,12 +118,30 @@ def test_adapters_on_experts_go_beside_a_rotation_and_skip_ids_of_minus_one():
 
 
 def test_an_adapter_that_peft_would_drop_is_refused(tmp_path):
-    """PEFT matches a regular expression against the whole model's parameters, among which the stacks are not."""
     ours, twin = twins("mixtral")
     adapted(twin, target_modules="all-linear").save_pretrained(tmp_path)
-    config = peft.LoraConfig(r=4, target_modules=r".*\.(q_proj|w1|w2|w3)")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"])
     with pytest.raises(RuntimeError, match="would be dropped: name gate_up_proj and down_proj in target_parameters"):
         peft.PeftModel.from_pretrained(ours, tmp_path, config=config)
+
+
+def test_a_regex_that_names_half_of_a_stack_raises_as_in_stock():
+    for model in twins("mixtral"):
+        with pytest.raises(ValueError, match="without also targeting w3"):
+            adapted(model, target_modules=r".*\.(q_proj|w1)")
+
+
+def test_the_stand_ins_that_a_regex_sees_disturb_nothing(tmp_path):
+    model, twin = twins("mixtral")
+    expected, listed = logits(model), dict(model.named_parameters())
+    assert {listed[key].numel() for key in listed.keys() - model.state_dict().keys()} == {0}
+    assert len(list(model.parameters())) == len(model.state_dict()) and model.num_parameters() == twin.num_parameters()
+    assert torch.equal(torch.func.functional_call(model, listed, TOKENS).logits.float(), expected)
+    assert torch.equal(accelerate.cpu_offload(copy.deepcopy(model), "cpu")(TOKENS).logits.float(), expected)
+    model.add_adapter(peft.LoraConfig(**CASES["a regex names experts"][1]))
+    trainer(model, tmp_path, max_steps=2).train()
+    saved = load_file(tmp_path / "checkpoint-2" / "adapter_model.safetensors")
+    assert sum("experts" in key for key in saved) == 8 and all(tensor.any() for tensor in saved.values())
 
 
 def test_two_active_adapters_on_experts_are_refused():

@@ -10,7 +10,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4_mm.integrations.checkpoints import read_scheme
-from mxfp4_mm.integrations.peft import state_dict
+from mxfp4_mm.integrations.peft import has_fused_experts, named_parameters, state_dict
 from mxfp4_mm.integrations.transformers import folder, saving
 from mxfp4_mm.integrations.transformers.expanding import expand_layers
 from mxfp4_mm.integrations.transformers.loading import Loading
@@ -86,7 +86,7 @@ class MXFP4Quantizer(HfQuantizer):
         expand_layers(model)
         self.remove_quantization_config(model)
         for part in model.modules():
-            for method in (save_pretrained, num_parameters, state_dict):
+            for method in (save_pretrained, num_parameters, state_dict, named_parameters):
                 vars(part).pop(method.__name__, None)
         return model if dtype is None else model.to(dtype)
 
@@ -110,6 +110,8 @@ def override_methods(model: Any) -> None:
             override(part, save_pretrained)
             override(part, num_parameters)
             override(part, state_dict)
+            if has_fused_experts(part):
+                override(part, named_parameters)
 
 
 def save_pretrained(model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
