@@ -5,8 +5,20 @@ from torch.nn.functional import grouped_mm
 
 from mxfp4_mm.nn.expand import expand
 
-SLAB_BYTES = 2**29  # of 16-bit weights at once: half of a stack of gpt-oss-20b's gate_up
+SLAB_BYTES = 2**29  # of dequantized weights at once: half of a stack of gpt-oss-20b's gate_up
 SLAB_EXPERTS = 512  # grouped_mm takes fewer than 1,024 groups.
+# Scale bytes. float16 holds every code under the scales from 2^-23 to 2^13. Under those up to 2^-64, as groups of zeros
+# have, no sum of products reaches its least value. The padding is NaN, which any dtype holds.
+HALF_LEAST, HALF_MOST, NEGLIGIBLE, NAN = 127 - 23, 127 + 13, 127 - 64, 255
+
+
+def holds(dtype: torch.dtype, scales: torch.Tensor) -> bool:
+    """Whether a product can take these weights in this dtype. For float16, it waits for the device to learn that."""
+    if dtype != torch.float16:
+        return True
+    if scales.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return not ((scales.clamp(HALF_LEAST, HALF_MOST) != scales) & (scales > NEGLIGIBLE) & (scales != NAN)).any()
 
 
 def times_weight(rows: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -14,12 +26,13 @@ def times_weight(rows: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) 
     (m, n), k = rows.shape, 2 * codes.shape[1]
     if not (m and n and k):
         return rows.new_zeros(m, k)
-    step = max(SLAB_BYTES // (2 * k) // 32, 1) * 32
+    dtype = rows.dtype if holds(rows.dtype, scales) else torch.float32
+    step = max(SLAB_BYTES // (dtype.itemsize * k) // 32, 1) * 32
     if n <= step:
-        return rows @ expand(codes, scales, n, k, rows.dtype)
+        return (rows.to(dtype) @ expand(codes, scales, n, k, dtype)).to(rows.dtype)
     total = rows.new_zeros(m, k, dtype=torch.float32)
     for first, part in zip(range(0, n, step), rows.split(step, dim=1), strict=True):
-        total += part @ expand(codes[first:], scales[first:], part.shape[1], k, rows.dtype)
+        total += part.to(dtype) @ expand(codes[first:], scales[first:], part.shape[1], k, dtype)
     return total.to(rows.dtype)
 
 
@@ -38,7 +51,7 @@ class Routes:
         (experts, n, width), count = codes.shape, len(self.pairs)
         sources = self.pairs if len(rows) == count else self.pairs // (count // len(rows))
         result = (rows.new_empty if self.starts[-1] == count else rows.new_zeros)((count, 2 * width))
-        step = min(max(SLAB_BYTES // (4 * n * width), 1), SLAB_EXPERTS)
+        step = min(max(SLAB_BYTES // (4 * n * width), 1), SLAB_EXPERTS) if holds(rows.dtype, scales) else 1
         for first in range(0, experts, step):
             end = min(first + step, experts)
             start, stop = self.starts[first], self.starts[end]

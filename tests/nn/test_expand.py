@@ -16,7 +16,7 @@ def random_bytes(*shape):
     return torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_every_code_under_every_scale(backend, dtype):
     codes, scales = random_bytes(70, 176), (torch.arange(70 * 11) % 256).byte().view(70, 11)
     packed = mxfp4_mm.pack(codes, scales).to(backend.device)
