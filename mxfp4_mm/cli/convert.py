@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import json
+import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,13 +34,29 @@ def run(args: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise UsageError(f"it needs transformers: pip install 'mxfp4-mm[transformers]' ({error})") from error
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # llm-compressor logs there.
+        with unwinding_when_stopped(), contextlib.redirect_stdout(sys.stderr):  # llm-compressor logs there.
             options = args.activation_bits, args.skip, args.include, args.calibration
             report = convert_checkpoint(args.source, args.destination, *options)
     except ValueError as error:
         raise UsageError(" ".join(str(error).split())) from error
     print(as_json(report) if args.json else as_markdown(report, args))
     return 0
+
+
+@contextlib.contextmanager
+def unwinding_when_stopped() -> Iterator[None]:
+    """By default these signals end Python at once, which would leave the unfinished folder. nohup's choice stays."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+
+    def stop(number: int, _: object) -> None:
+        for each in numbers:  # A second signal would cut the removal short.
+            signal.signal(each, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, stop))
+        yield
 
 
 def as_json(report: "Report") -> str:

@@ -2,8 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import zipfile
+from fractions import Fraction
 
 import pytest
 import torch
@@ -23,7 +26,7 @@ from safetensors.torch import load_file
 
 import mxfp4_mm
 from mxfp4_mm.cli import main
-from mxfp4_mm.integrations.converter import rounding, shards
+from mxfp4_mm.integrations.converter import files, rounding, shards
 from mxfp4_mm.integrations.converter.source import Source
 from mxfp4_mm.integrations.converter.text import read_calibration, read_passages
 
@@ -46,7 +49,7 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_writes_what_convert_and_save_pretrained_do(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounding, "SLAB", 1000)
+    monkeypatch.setattr(files, "SLAB", 1000)
     model = tiny(family)
     model.save_pretrained(tmp_path / "source", max_shard_size="50KB")
     assert convert(tmp_path / "source", tmp_path / "ours", "--activation-bits", 4) == 0
@@ -105,14 +108,59 @@ def test_layers_that_transformers_does_not_load_are_kept_in_16_bits(source, tmp_
     assert "mtp.fc" in transformers.AutoConfig.from_pretrained(tmp_path / "ours").quantization_config["ignore"]
 
 
+def save_as_shards(state, path):
+    places = {key: f"pytorch_model-0000{1 + i % 2}-of-00002.bin" for i, key in enumerate(state)}
+    for name in {*places.values()}:
+        torch.save({key: state[key] for key in state if places[key] == name}, path.with_name(name))
+    path.with_suffix(".bin.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+def save_as_views(state, path):
+    """Of one buffer, and each transposed."""
+    parts = torch.cat([each.t().flatten() for each in state.values()]).split([each.numel() for each in state.values()])
+    torch.save({key: part.view(state[key].t().shape).t() for key, part in zip(state, parts, strict=True)}, path)
+
+
+def save_compressed(state, path):
+    torch.save(state, plain := path.with_name("pytorch_model.zip"))
+    with zipfile.ZipFile(plain) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+
+
+def save_as_before_torch_1_6(state, path):
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_as_shards, save_as_views, save_compressed, save_as_before_torch_1_6])
+def test_torchs_files_give_what_safetensors_do(save, tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "safetensors")
+    pickled(lambda path: save(model.state_dict(), path))(tmp_path / "safetensors", tmp_path / "torch")
+    written = []
+    for name in ("safetensors", "torch"):
+        assert convert(tmp_path / name, tmp_path / name / "ours") == 0
+        written.append({path.name: path.read_bytes() for path in (tmp_path / name / "ours").iterdir()})
+    assert written[0] == written[1]
+
+
 def cut_short(source, folder):
     os.truncate(edited(source, folder, lambda *_: None) / "model.safetensors", 9000)
     return folder
 
 
-def pickled(source, folder):
-    (edited(source, folder, lambda *_: None) / "model.safetensors").unlink()
-    return folder
+def pickled(write):
+    def make(source, folder):
+        (edited(source, folder, lambda *_: None) / "model.safetensors").unlink()
+        write(folder / "pytorch_model.bin")
+        return folder
+
+    return make
+
+
+def half_a_pickle(path):
+    torch.save(tiny("llama").state_dict(), path)
+    os.truncate(path, path.stat().st_size // 2)
 
 
 def with_edit(edit):
@@ -129,7 +177,12 @@ def with_edit(edit):
         (lambda source, folder: source, ["--skip", "layers"], "no layer to convert"),
         (with_edit(lambda config, _: config.update(model_type="own", auto_map={"AutoConfig": "a.B"})), [], "own code"),
         (cut_short, [], "cut short"),
-        (pickled, [], "has no model.safetensors"),
+        (pickled(lambda path: path.unlink(missing_ok=True)), [], "has no model.safetensors or pytorch_model.bin"),
+        (pickled(half_a_pickle), [], "cut short"),
+        (pickled(lambda path: path.write_text("")), [], "of 0 bytes, is cut short"),
+        (pickled(lambda path: path.write_text("version https://git-lfs.github.com/spec/v1")), [], "git lfs pull"),
+        (pickled(lambda path: torch.save({UP: Fraction(1, 2)}, path)), [], "holds more than tensors"),
+        (pickled(lambda path: torch.save({"model": {}, "step": 3}, path)), [], "is not a state dict"),
         (with_edit(lambda _, tensors: tensors.pop(UP)), [], f"lacks {UP}"),
         (with_edit(lambda _, tensors: tensors.update({UP: tensors[UP][:32]})), [], "shape [32, 64]"),
         (with_edit(lambda _, tensors: tensors.update({UP: tensors[UP].char()})), [], "torch.int8"),
@@ -155,6 +208,27 @@ def test_a_failure_half_way_leaves_nothing(failure, status, source, tmp_path, mo
     assert convert(source, tmp_path / "model") == status and os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_half_way_leaves_nothing(number, source, tmp_path, monkeypatch):
+    def send(rows):
+        assert list(tmp_path.glob(".converting-*")) and callable(signal.getsignal(number))  # Or pytest would end.
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(rounding, "quantize", send)
+    before = signal.signal(number, signal.SIG_DFL)
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        convert(source, tmp_path / "model")
+    assert signal.signal(number, before) == signal.SIG_DFL and os.listdir(tmp_path) == []
+
+
+def test_under_nohup_a_hangup_is_ignored(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        rounding, "quantize", lambda rows: signal.raise_signal(signal.SIGHUP) or mxfp4_mm.quantize(rows)
+    )
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert convert(source, tmp_path / "model") == 0 and signal.signal(signal.SIGHUP, before) == signal.SIG_IGN
+
+
 def test_a_file_larger_than_memory_is_read_a_tensor_at_a_time(source, tmp_path):
     """The file is sparse. Linux refuses to map all of it at once, as safetensors does for torch."""
     size, count = 2**30, 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30
@@ -169,7 +243,7 @@ def test_a_file_larger_than_memory_is_read_a_tensor_at_a_time(source, tmp_path):
     os.unlink(file.name)
 
 
-def peak_megabytes(folder, **sizes):
+def peak_megabytes(folder, name, **sizes):
     """Of the command, on a Llama whose file is sparse, and so costs nothing to make."""
     config = transformers.LlamaConfig(num_attention_heads=8, dtype="bfloat16", **sizes)
     with torch.device("meta"):
@@ -178,9 +252,13 @@ def peak_megabytes(folder, **sizes):
     header, end = {}, 0
     for key, tensor in state.items():
         header[key] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
-    text = json.dumps(header).encode().ljust(2**17)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+    if name.endswith(".bin"):
+        with torch.serialization.skip_data():
+            torch.save({key: torch.empty_like(tensor, device="cpu") for key, tensor in state.items()}, folder / name)
+    else:
+        text = json.dumps(header).encode().ljust(2**17)
+        with (folder / name).open("wb") as file:
+            file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
     code = (
         "import sys, mxfp4_mm.cli; assert not mxfp4_mm.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
     )
@@ -190,11 +268,12 @@ def peak_megabytes(folder, **sizes):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_model(tmp_path):
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_memory_does_not_grow_with_the_model(name, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096}
-    (_, few), (_, many) = (peak_megabytes(tmp_path / str(n), num_hidden_layers=n, **sizes) for n in (3, 30))
+    (_, few), (_, many) = (peak_megabytes(tmp_path / str(n), name, num_hidden_layers=n, **sizes) for n in (3, 30))
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 256_000, "num_hidden_layers": 15}
-    size, peak = peak_megabytes(tmp_path / "large", **sizes)
+    size, peak = peak_megabytes(tmp_path / "large", name, **sizes)
     print(f"3 layers: {few:.0f} MB; 30 layers: {many:.0f} MB; a model of {size:.0f} MB: {peak:.0f} MB")
     assert many < 1.05 * few and size > 4000 and peak < 1500
 

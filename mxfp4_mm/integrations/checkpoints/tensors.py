@@ -32,11 +32,15 @@ def read_headers(files: Iterable[str]) -> dict[str, Stored]:
                     header = reader.get_slice(key)
                     headers[key] = Stored(key, header.get_dtype(), header.get_shape())
         except SafetensorError as error:
-            with open(file, "rb") as start:
-                if start.read(64).startswith(b"version https://git-lfs"):
-                    raise refusal(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`") from None
-            raise refusal(f"{file}, of {os.path.getsize(file):,} bytes, is cut short or damaged ({error})") from None
+            raise damaged(file, str(error)) from None
     return headers
+
+
+def damaged(file: str, cause: str) -> ValueError:
+    with open(file, "rb") as start:
+        if start.read(64).startswith(b"version https://git-lfs"):
+            return refusal(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    return refusal(f"{file}, of {os.path.getsize(file):,} bytes, is cut short or damaged ({cause})")
 
 
 def missing(keys: list[str]) -> ValueError:

@@ -13,9 +13,10 @@ from mxfp4_mm.integrations.checkpoints.rotations import normalized, sylvester
 from mxfp4_mm.integrations.conversion import Conversion
 from mxfp4_mm.integrations.converter import text
 from mxfp4_mm.integrations.converter.checkpoint import new_folder, write_checkpoint
+from mxfp4_mm.integrations.converter.files import Lazy
 from mxfp4_mm.integrations.converter.quality import Quality, predictions, quality
 from mxfp4_mm.integrations.converter.rounding import Rounding
-from mxfp4_mm.integrations.converter.source import Lazy, Source
+from mxfp4_mm.integrations.converter.source import Source
 from mxfp4_mm.integrations.layers import matrices
 from mxfp4_mm.integrations.selection import choose
 from mxfp4_mm.integrations.transformers import from_pretrained

@@ -14,14 +14,12 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, dot_na
 from mxfp4_mm.formats.checkpoint import GROUP_BYTES
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
 from mxfp4_mm.integrations.checkpoints.tensors import STACK_CODES, STACK_SCALES
+from mxfp4_mm.integrations.converter.files import Lazy, slabs
 from mxfp4_mm.integrations.converter.shards import Job, Pieces
-from mxfp4_mm.integrations.converter.source import Lazy
 from mxfp4_mm.integrations.layers import EXPERT_BIASES, empty_layer, is_conv1d, is_experts, rotation_key, weight_keys
 from mxfp4_mm.integrations.transformers import saving
 from mxfp4_mm.integrations.transformers.places import PROJECTIONS, Place, Places
 from mxfp4_mm.nn.quantize import FLOAT_DTYPES, quantize
-
-SLAB = 2**22  # elements
 
 
 class Rounding:
@@ -173,12 +171,3 @@ class Rounding:
 def quantized_like(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     *outer, k = rows.shape
     return tuple(torch.empty(*outer, k // count, dtype=torch.uint8, device="meta") for count in (2, GROUP_SIZE))
-
-
-def slabs(tensor: Lazy) -> Iterator[torch.Tensor]:
-    if tensor.like.numel() <= SLAB:
-        yield tensor.read()
-        return
-    rows = max(SLAB // tensor.like[0].numel(), 1)
-    for start in range(0, len(tensor.like), rows):
-        yield tensor.read()[start : start + rows]

@@ -2,24 +2,26 @@
 
 import functools
 import json
-import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-from safetensors import safe_open
-from transformers.utils import CHAT_TEMPLATE_DIR, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    CHAT_TEMPLATE_DIR,
+    CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+)
 
-from mxfp4_mm.integrations.checkpoints.tensors import read_headers
-from mxfp4_mm.integrations.converter.shards import DTYPES
+from mxfp4_mm.integrations.converter.files import Lazy, read_pickle, read_safetensors, slabs
 from mxfp4_mm.integrations.transformers.pretrained import model_class
 
 # Weights in any framework's format, and what a trainer keeps beside them.
@@ -28,17 +30,6 @@ WEIGHTS = (
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "optimizer*", "params.json"),
 )
 SUBFOLDERS = "*/*"
-
-
-class Lazy(NamedTuple):
-    """A tensor on the meta device, and a function that gives its values."""
-
-    like: torch.Tensor
-    read: Callable[[], torch.Tensor]
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Lazy":
-        return cls(tensor.to("meta"), lambda: tensor)
 
 
 @dataclass(frozen=True)
@@ -79,18 +70,12 @@ class Source:
 
     @functools.cached_property
     def tensors(self) -> dict[str, Lazy]:
-        tensors = {}
+        tensors: dict[str, Lazy] = {}
         for file in self.weight_files():
-            stored = read_headers([file])
-            offset = os.path.getsize(file)
-            with safe_open(file, framework="numpy") as reader:
-                keys = reader.offset_keys()
-            for key in reversed(keys):  # The format leaves no gap between tensors, or after them.
-                if stored[key].dtype not in DTYPES:
-                    raise ValueError(f"{key} is {stored[key].dtype} in {file}, so the model is quantized already")
-                like = torch.empty(stored[key].shape, dtype=DTYPES[stored[key].dtype], device="meta")
-                offset -= like.nbytes
-                tensors[key] = Lazy(like, functools.partial(mapped, file, offset, like))
+            tensors |= read_safetensors(file) if file.endswith(".safetensors") else read_pickle(file)
+        for copy, original in self.skeleton().all_tied_weights_keys.items():  # torch saves both of a tied pair.
+            if copy in tensors and original in tensors and same_values(tensors[copy], tensors[original]):
+                del tensors[copy]
         return tensors
 
     def weight_files(self) -> list[str]:
@@ -98,17 +83,16 @@ class Source:
             if not Path(self.name).exists():
                 snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(names))
 
-        fetch(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
-        if (self.folder / SAFE_WEIGHTS_NAME).exists():
-            return [str(self.folder / SAFE_WEIGHTS_NAME)]
-        if not (index := self.folder / SAFE_WEIGHTS_INDEX_NAME).exists():
-            raise ValueError(f"{self.name} has no {SAFE_WEIGHTS_NAME}: load it with transformers, and save it again")
-        try:
-            shards = sorted({*json.loads(index.read_bytes())["weight_map"].values()})
-        except (ValueError, KeyError) as error:
-            raise ValueError(f"{index} is damaged, or is a Git LFS pointer ({error!r})") from None
-        fetch(*shards)
-        return [str(self.folder / shard) for shard in shards]
+        for whole, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+            fetch(whole, index)
+            if (self.folder / whole).exists():
+                return [str(self.folder / whole)]
+            if (self.folder / index).exists():
+                fetch(*(shards := shards_in(self.folder / index)))
+                return [str(self.folder / shard) for shard in shards]
+        raise ValueError(
+            f"{self.name} has no {SAFE_WEIGHTS_NAME} or {WEIGHTS_NAME}: load it with transformers, and save it again"
+        )
 
     def other_files(self) -> list[Path]:
         """The tokenizer, the licence and the like, from the folder."""
@@ -126,8 +110,13 @@ def download_small_files(name: str) -> Path:
     return folder
 
 
-def mapped(file: str, offset: int, like: torch.Tensor) -> torch.Tensor:
-    """Only the pages that are read take memory, until the tensor is freed. safetensors would map the whole file."""
-    if not like.numel():
-        return torch.empty_like(like, device="cpu")
-    return torch.from_numpy(np.memmap(file, np.uint8, "c", offset, like.nbytes)).view(like.dtype).view(like.shape)
+def shards_in(index: Path) -> list[str]:
+    try:
+        return sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"{index} is damaged, or is a Git LFS pointer ({error!r})") from None
+
+
+def same_values(first: Lazy, second: Lazy) -> bool:
+    alike = (first.like.shape, first.like.dtype) == (second.like.shape, second.like.dtype)
+    return alike and all(map(torch.equal, slabs(first), slabs(second)))
