@@ -47,6 +47,7 @@ CASES: dict[str, tuple[Change, Change]] = {
     "One group of the weights times 1e-6": (torch.clone, partial(times_in, (5, slice(32, 64)), 1e-6)),
     "Scales scattered over 28 powers of two": (torch.clone, scattered_scales),
     "A head of the weights times 1e-20": (torch.clone, partial(times_in, HEAD, 1e-20)),
+    "A head of the weights times 1e-35": (torch.clone, partial(times_in, HEAD, 1e-35)),
     "relu(x - 2)^2": (lambda x: (x - 2).relu().square(), torch.clone),
     "softmax(12 x)": (lambda x: (12 * x).softmax(1), torch.clone),
 }

@@ -21,6 +21,7 @@ RESIDENT_MBARRIER = gl.constexpr(MOST_STAGES)
 MBARRIERS = MOST_STAGES + 1
 # FP8 sums are promoted after each span of K, which one factor of A covers.
 PROMOTION_K = gl.constexpr(512)
+SCAN_UNIT = gl.constexpr(4)  # blocks of scales that are scanned at once
 # Bytes of a warpgroup's 64 columns of a row, padded against bank conflicts: as float32 sums, and as results.
 SUMS_PITCH, RESULTS_PITCH = gl.constexpr(256 + 16), gl.constexpr(128 + 16)
 CLAIM_SLOTS = gl.constexpr(16)  # A ring. With a short K, the producer is a tile ahead for each stage.
@@ -97,7 +98,7 @@ class Config:
 
     def __repr__(self) -> str:
         """Triton puts this in the key of its cache, and in the name of every function that takes a config."""
-        return "_".join(map(str, (*astuple(self), *self.smem, *self.registers, self.scans, self.step_unit)))
+        return "_".join(map(str, (*astuple(self), *self.smem, *self.registers, self.step_unit)))
 
     @property
     def warpgroups(self) -> int:
@@ -117,14 +118,6 @@ class Config:
     def partial_bytes(self) -> int:
         """Of a tile's sums in global memory, under stream-K."""
         return 4 * self.block_m * self.block_n
-
-    @property
-    def scans(self) -> bool:
-        """A tile's scales go through the pipeline ahead of it, so that each row's base can suit them all.
-
-        That costs a few percent. bf16 reaches every weight below 112 without it, so its short tiles look at one stage.
-        """
-        return self.decode.to != "bf16" or self.block_m > 64
 
     @property
     def step_unit(self) -> int:
@@ -183,7 +176,7 @@ class Config:
             stages=stages,
             stage_bytes=stage_bytes,
             scales=scales,
-            scale_blocks=stage_bytes // (8 * self.block_n),
+            scale_blocks=stage_bytes // (8 * self.block_n) & -SCAN_UNIT.value,
             row_bytes=row_bytes,
             row_shift=row_bytes.bit_length() - 1,
             factor_bytes=factor_bytes,

@@ -33,8 +33,7 @@ class Costs(NamedTuple):
     l2_mb: float  # written at half that cost
     fused_group: float  # that each consumer thread quantizes
     dram_mb: float
-    tile: float  # starting and ending one
-    scan: float  # of its scales
+    tile: float  # scanning its scales, starting and ending
     tile_row: float
     split: float  # summing a K that warpgroups or blocks split
     split_row: float
@@ -57,8 +56,7 @@ COSTS = Costs(
     l2_mb=10.6,
     fused_group=0.411,
     dram_mb=0.405,
-    tile=0.107,
-    scan=0.287,
+    tile=0.394,
     tile_row=0.00729,
     split=0.0524,
     split_row=0.01,
@@ -89,7 +87,6 @@ class Features(NamedTuple):
     step_kb: Any  # that an SM loads, times the share of the SMs that load
     rows: Any  # of a tile
     width: Any  # of a tile, in 128 columns
-    scans: Any
     spills: Any
     starves: Any
     splits: Any
@@ -140,7 +137,6 @@ def features(plan: HopperWgmmaPlan, problem: Problem, m: Rows) -> Features:
         step_kb=busy * step_kb * plan.interleave,
         rows=rows,
         width=plan.block_n / 128,
-        scans=config.scans,
         spills=bits == 8 and plan.block_m > 176,
         starves=resident and config.smem.stages < 3,
         splits=plan.splits,
@@ -166,7 +162,7 @@ def modelled_time(f: Features, c: Costs, loop: LoopCosts) -> Rows:
         loop.l2_kb * f.step_kb,
     )
     step = step + c.spill * f.spills + c.starved * f.starves
-    tile = c.tile + c.scan * f.scans + c.tile_row * f.rows * f.width
+    tile = c.tile + c.tile_row * f.rows * f.width
     tile = tile + f.splits * (c.split + c.split_row * f.rows) + f.clustered * c.cluster
     fused = c.fused_group * f.fused_groups
     again = c.restart * f.splits + (fused + 1.0) * f.repeats_head

@@ -9,7 +9,6 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset, scale_word
 from mxfp4_mm.backends.hopper.scales import (
-    WORDS_AT_ONCE,
     fold_word,
     in_valid_rows,
     largest_of_quad,
@@ -22,6 +21,8 @@ from mxfp4_mm.backends.nvidia.activations import Source, load_pairs, round_to_bf
 from mxfp4_mm.backends.nvidia.decode import reach
 from mxfp4_mm.backends.nvidia.ptx import Sums, Words, in_any_lane, keep_loads_above, load_global, mma_bf16, opaque
 from mxfp4_mm.backends.nvidia.values import scale_any_pairs, spread_nibbles, weight_scale
+
+WORDS_AT_ONCE = gl.constexpr(8)  # loads in flight
 
 
 @gluon.jit

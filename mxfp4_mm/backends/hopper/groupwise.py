@@ -13,7 +13,16 @@ from mxfp4_mm.backends.hopper.scheduler import Steps
 from mxfp4_mm.backends.hopper.work import Place, Product, Work, scaled, whole_product
 from mxfp4_mm.backends.nvidia.activations import group_factor
 from mxfp4_mm.backends.nvidia.decode import LARGE_E5M2, SMALL_E5M2
-from mxfp4_mm.backends.nvidia.ptx import Sums, Words, as_float, barrier_sync, load_shared, store_words
+from mxfp4_mm.backends.nvidia.ptx import (
+    Sums,
+    Words,
+    as_bits,
+    as_float,
+    barrier_sync,
+    from_quad,
+    load_shared,
+    store_words,
+)
 
 # Up to this scale byte, a group's sum times its scale cannot overflow.
 GREATEST_SCALE = gl.constexpr(230)
@@ -60,9 +69,13 @@ def group_scales(decoder: Decoder, at: tl.tensor, group: tl.tensor) -> Words:
 def add_group(
     totals: Sums, sums: Sums, scales: Words, a: tl.tensor, group: tl.tensor, lane: tl.tensor, config: tl.constexpr
 ) -> Sums:
+    """All quads need the same factors. So each works out those of other rows, and they share them."""
     result: Sums = ()
     for i in gl.static_range(0, len(sums), 4):
-        factors = [group_factor(word, group, config.bits) for word in own_factors(a, lane, i, config)]
+        if i % 32 == 0:
+            quad = gl.minimum(lane >> 2, (len(sums) - i) // 4 - 1)
+            own = [group_factor(word, group, config.bits) for word in own_factors(a + 32 * quad, lane, i, config)]
+        factors = [as_float(from_quad(as_bits(factor), i % 32 // 4)) for factor in own]
         for j in gl.static_range(4):
             result += (gl.fma(sums[i + j] * scales[j // 2], factors[j % 2], totals[i + j]),)
     return result

@@ -25,8 +25,9 @@ from mxfp4_mm.backends.hopper.groupwise import multiply_groupwise
 from mxfp4_mm.backends.hopper.pipeline import Reader, advance_reader, await_full, release, stage_of_a
 from mxfp4_mm.backends.hopper.promotion import promote, survey_factors
 from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, wgmma_await, wgmma_await_all
-from mxfp4_mm.backends.hopper.scales import sample_scales, scan_scales
+from mxfp4_mm.backends.hopper.scales import scan_scales
 from mxfp4_mm.backends.hopper.scheduler import Steps, part_steps
+from mxfp4_mm.backends.hopper.windows import multiply_in_windows
 from mxfp4_mm.backends.hopper.work import Doubts, Place, Product, Work
 from mxfp4_mm.backends.nvidia.activations import WIDE
 from mxfp4_mm.backends.nvidia.decode import row_factor
@@ -203,12 +204,8 @@ def multiply_steps(
 ) -> tuple[Product, Reader, tl.tensor]:
     """The usual loop, over at least one step, or up to the first wide span of A."""
     gl.assume(steps.stop > steps.first)
-    if config.scans:
-        decoder = make_decoder(shared, bases, place, config)
+    decoder = make_decoder(shared, bases, place, config)
     await_full(shared, reader, config)
-    if not config.scans:
-        bases = sample_scales(shared, reader, steps, place, work, config)
-        decoder = make_decoder(shared, bases, place, config)
     sums, reader, step = multiply_valid_rows(shared, reader, decoder, steps, place, work, config.block_m, config)
     stop = steps.stop if config.bits == 16 else step
     doubts = Doubts(gl.to_tensor(False), first_row_is_nan(sums, place, work), bases, steps.first, stop)
@@ -219,20 +216,20 @@ def multiply_steps(
 def multiply_tile(
     shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, config: tl.constexpr
 ) -> tuple[Product, Reader]:
-    """Scan the scales, run the usual loop as far as it can go, and leave any rest to the groupwise loop."""
+    """Scan the scales, run the usual loop as far as it can go, and leave any rest to a loop that takes any scale."""
     if config.interleave > 1:
         reader = Reader(place.part, reader.phase)
     step, stop = part_steps(steps, place.part, config)
     if not config.splits:
         gl.assume(stop > step)
-    bases, groupwise = (gl.to_tensor(0),) * 2, gl.to_tensor(False)
-    if config.scans:
-        bases, groupwise, reader = scan_scales(shared, reader, steps, place, work, config)
+    bases, faint, reader = scan_scales(shared, reader, steps, place, work, config)
     doubts = Doubts(gl.to_tensor(False), gl.to_tensor(False), bases, step, step)
     product = Product((gl.to_tensor(0.0),) * (config.block_m // 2), (gl.to_tensor(1.0),) * 2, doubts)
-    if (step < stop) & ~groupwise:
+    if (step < stop) & ~faint:
         product, reader, step = multiply_steps(shared, reader, bases, Steps(step, stop), place, work, config)
     if config.bits != 16 and step < stop:
         decoder = make_decoder(shared, bases, place, config)
         product, reader = multiply_groupwise(shared, product, reader, decoder, Steps(step, stop), place, work, config)
+    if config.decode.to == "f16" and (step < stop) & faint:
+        product, reader = multiply_in_windows(shared, doubts, reader, Steps(step, stop), place, work, config)
     return product, reader

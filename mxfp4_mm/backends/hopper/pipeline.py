@@ -13,7 +13,7 @@ from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, RESIDENT_MBARRIER, ST
 from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_init, mbarrier_wait
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Place, Work
-from mxfp4_mm.backends.nvidia.ptx import await_copies, barrier_arrive, barrier_sync
+from mxfp4_mm.backends.nvidia.ptx import await_copies, barrier_arrive, barrier_sync, in_any_thread
 
 
 class Writer(NamedTuple):
@@ -47,6 +47,11 @@ def stage_of_a(shared: tl.tensor, stage: tl.tensor, step: tl.tensor, work: Work,
 def sharers_barrier(place: Place, config: tl.constexpr) -> tl.tensor:
     """For the 2 x block_n consumers that read the same stages."""
     return WARPGROUP_BARRIER + place.part if config.interleave > 1 else BLOCK_BARRIER
+
+
+@gluon.jit
+def in_any_of_warpgroup(condition: tl.tensor, place: Place) -> tl.tensor:
+    return in_any_thread(condition, WARPGROUP_BARRIER + (place.warp >> 2), 128)
 
 
 @gluon.jit

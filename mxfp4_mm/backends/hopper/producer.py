@@ -161,8 +161,7 @@ def request_early(
     for position in range(steps.first, gl.minimum(steps.first + MOST, last_position(steps, config))):
         step = ordered_step(steps, position, config)
         if config.interleave == 1 or step < steps.stop:
-            if config.scans:
-                await_free(writer, config)
+            await_free(writer, config)
             copy_weights(shared, writer.stage, copies.weights, copies.tile.n0, step, copies.policy, work, config)
             if config.source == "prepared":
                 mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
@@ -233,8 +232,7 @@ def produce(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
             rows = gl.minimum(work.m - tile.row * config.block_m + 7 & -8, config.block_m)
         offsets = row_offsets(work, tile.row, config) if config.source == "gathered" else ()
         copies = Copies(tile, expert_weights(work, tile.expert), policy, rows, offsets)
-        if config.scans:
-            writer = send_scales(shared, writer, copies.weights.scales, tile.n0, steps, work, config)
+        writer = send_scales(shared, writer, copies.weights.scales, tile.n0, steps, work, config)
         if WAITS and early == 0:
             early = request_early(shared, writer, copies, steps, work, config)
             await_kernel_before()

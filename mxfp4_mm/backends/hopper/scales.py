@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from mxfp4_mm.backends.hopper.config import SCAN_UNIT
 from mxfp4_mm.backends.hopper.fragments import own_scales
 from mxfp4_mm.backends.hopper.pipeline import (
     Reader,
@@ -14,6 +15,7 @@ from mxfp4_mm.backends.hopper.pipeline import (
     advance_reader,
     advance_writer,
     await_free,
+    in_any_of_warpgroup,
     mbarrier,
     release,
     sharers_barrier,
@@ -36,8 +38,6 @@ from mxfp4_mm.backends.nvidia.ptx import (
     special_register,
 )
 
-WORDS_AT_ONCE = gl.constexpr(8)  # loads in flight
-
 
 @gluon.jit
 def scale_blocks(steps: Steps, config: tl.constexpr) -> Steps:
@@ -57,20 +57,24 @@ def stages_of_scales(steps: Steps, config: tl.constexpr) -> tl.tensor:
 def send_scales(
     shared: tl.tensor, writer: Writer, scales: tl.tensor, n0: tl.tensor, steps: Steps, work: Work, config: tl.constexpr
 ) -> Writer:
-    """For the producer. Loads by the consumers would wait behind all its copies, which costs a microsecond a tile."""
+    """For the producer. Loads by the consumers would wait behind all its copies, which costs a microsecond a tile.
+
+    A stage has its blocks last first, as only the last can have padding, and then zeros up to a whole SCAN_UNIT.
+    """
     for index in range(stages_of_scales(steps, config) * config.interleave):
         thread = opaque(special_register("%tid.x") & 127, writer.filled)  # No registers are left for addresses.
         chunk, part = divide(index, config.interleave)
         first, stop = scale_blocks(part_steps(steps, part, config), config)
         first += chunk * config.smem.scale_blocks
         await_free(writer, config)
-        i = thread >> 5
-        while i < gl.minimum(stop - first, config.smem.scale_blocks):
+        i, count = thread >> 5, gl.minimum(stop - first, config.smem.scale_blocks)
+        while i & -SCAN_UNIT < count:
+            block = first + gl.maximum(count - 1 - i, 0)
             to = shared + writer.stage * config.smem.stage_bytes + i * (8 * config.block_n) + 16 * (thread & 31)
             for top in gl.static_range(0, config.block_n, 64):
                 row = n0 + top + (thread & 16) * 2
-                source = scales + ((row >> 5) * (work.k + 255 & -256) + 256 * (first + i) + 16 * (thread & 15))
-                copy_or_zero_async(to + 8 * top, source, row < work.n, False)
+                source = scales + ((row >> 5) * (work.k + 255 & -256) + 256 * block + 16 * (thread & 15))
+                copy_or_zero_async(to + 8 * top, source, row < work.n, i >= count)
             i = opaque(i, i) + 4  # Unrolled, it would take longer to fetch than to run.
         mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
         if config.source == "prepared" and thread == 0:  # in place of the bulk copy
@@ -116,7 +120,7 @@ def in_valid_rows(conditions: Words, place: Place, work: Work) -> tl.tensor:
 def scan_scales(
     shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, config: tl.constexpr
 ) -> tuple[Words, tl.tensor, Reader]:
-    """Takes what `send_scales` sent. Gives the bases, and whether the tile needs the groupwise loop.
+    """Takes what `send_scales` sent. Gives the bases, and whether the tile has faint weights, below their reach.
 
     That leaves out scale byte 0, which is what groups of zeros get, and may miss a byte 1 beside it.
     """
@@ -127,29 +131,24 @@ def scan_scales(
     for chunk in range(stages):
         mbarrier_wait(mbarrier(shared, reader.stage, config), reader.phase)
         count = gl.minimum(stop - first, config.smem.scale_blocks)
-        for start in range(0, count, WORDS_AT_ONCE):
-            for i in gl.static_range(WORDS_AT_ONCE):
-                block = gl.minimum(start + i, count - 1)
-                word = load_shared(words + reader.stage * config.smem.stage_bytes + block * (8 * config.block_n), 1)[0]
-                word &= valid_bytes(first + block, place.lane, work.k, config)
+        at, valid = (
+            words + reader.stage * config.smem.stage_bytes,
+            valid_bytes(first + count - 1, place.lane, work.k, config),
+        )
+        for start in range(0, count, SCAN_UNIT):
+            for i in gl.static_range(SCAN_UNIT):
+                word = load_shared(at + (start + i) * (8 * config.block_n), 1)[0] & valid
+                valid = gl.to_tensor(-1)
                 high, low = fold_word(high, word), fold_word(low, 0x01010100 - word)  # Each byte from 256.
         high = from_lane(high[0], place.lane), high[1]  # The loads must have ended before the release.
         release(reader.stage, own.first - stages + chunk, gl.maximum(own.stop, own.first), config)
         reader, first = advance_reader(reader, config.interleave, config), first + config.smem.scale_blocks
-    bases, groupwise = [row_base(byte, config.decode) for byte in largest_of_quad(high)], gl.to_tensor(False)
-    if config.bits != 16:  # The warps that share stages must take the same loop.
+    bases, faint = [row_base(byte, config.decode) for byte in largest_of_quad(high)], gl.to_tensor(False)
+    if config.decode.to != "bf16":
         least = [256 - byte for byte in largest_of_quad(low)]
-        faint = in_valid_rows([least[j] < reach(bases[j], config.decode)[0] for j in (0, 1)], place, work)
-        groupwise = in_any_thread(faint, sharers_barrier(place, config), 2 * config.block_n)
-    return bases, groupwise, reader
-
-
-@gluon.jit
-def sample_scales(
-    shared: tl.tensor, reader: Reader, steps: Steps, place: Place, work: Work, config: tl.constexpr
-) -> Words:
-    """The bases, from the block of scales in a tile's first stage."""
-    words = shared + config.smem.scales + own_scales(place, config) + 64 * (place.lane & 3)
-    word = load_shared(words + reader.stage * config.smem.stage_bytes, 1)[0]
-    word &= valid_bytes(steps.first * config.stage_k >> 8, place.lane, work.k, config)
-    return [row_base(byte, config.decode) for byte in largest_of_quad((word << 8, word))]
+        below = in_valid_rows([least[j] < reach(bases[j], config.decode)[0] for j in (0, 1)], place, work)
+        if config.bits == 16:
+            faint = in_any_of_warpgroup(below, place)
+        else:  # The groupwise loop reorders A, so the warps that share stages must all take it.
+            faint = in_any_thread(below, sharers_barrier(place, config), 2 * config.block_n)
+    return bases, faint, reader

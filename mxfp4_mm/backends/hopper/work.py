@@ -78,11 +78,16 @@ def warp_column(place: Place) -> tl.tensor:
 
 
 @gluon.jit
-def whole_product(sums: Sums, doubts: Doubts, spoiled: tl.tensor) -> Product:
-    """Of sums that need no factors. If any lane has `spoiled`, the doubts become certain."""
+def with_spoiled(doubts: Doubts, spoiled: tl.tensor) -> Doubts:
+    """If any lane has `spoiled`, the doubts become certain."""
     certain, saw_nan, bases, first, stop = doubts
-    doubts = Doubts(certain | in_any_lane(spoiled), saw_nan, bases, first, stop)
-    return Product(sums, (gl.to_tensor(1.0), gl.to_tensor(1.0)), doubts)
+    return Doubts(certain | in_any_lane(spoiled), saw_nan, bases, first, stop)
+
+
+@gluon.jit
+def whole_product(sums: Sums, doubts: Doubts, spoiled: tl.tensor) -> Product:
+    """Of sums that need no factors."""
+    return Product(sums, (gl.to_tensor(1.0), gl.to_tensor(1.0)), with_spoiled(doubts, spoiled))
 
 
 @gluon.jit

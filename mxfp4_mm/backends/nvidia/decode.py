@@ -72,10 +72,9 @@ def make_table_entry(index: tl.tensor, decode: tl.constexpr) -> Words:
 
 @gluon.jit
 def row_base(largest: tl.tensor, decode: tl.constexpr) -> tl.tensor:
-    """Byte 255 stays out of reach. In bf16, the usual base reaches down to byte 0, and a larger one has headroom."""
+    """Byte 255 stays out of reach. In bf16, the least base reaches down to byte 0."""
     if decode.to == "bf16":
-        base = gl.where(largest < -LEAST_BF16_SHIFT, -LEAST_BF16_SHIFT, largest + 6)
-        base = gl.minimum(base, 254 if decode.in_order else 253)
+        base = gl.minimum(gl.maximum(largest + 1, -LEAST_BF16_SHIFT), 254 if decode.in_order else 253)
     else:
         base = gl.minimum(gl.maximum(largest - GREATEST_SHIFT, 1), 254 - GREATEST_SHIFT)
     return base

@@ -101,6 +101,13 @@ def from_lane(x: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
+def from_quad(x: tl.tensor, QUAD: tl.constexpr) -> tl.tensor:
+    """From the lane that has this one's place in that quad."""
+    code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x31f, -1;"
+    return gl.inline_asm_elementwise(code, "=r,r,n", [x, 4 * QUAD], gl.int32, False, 1)
+
+
+@gluon.jit
 def in_any_lane(condition: tl.tensor) -> tl.tensor:
     code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p;}"
     return gl.inline_asm_elementwise(code, "=r,r", [condition.to(gl.int32)], gl.int32, False, 1) != 0

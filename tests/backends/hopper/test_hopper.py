@@ -126,6 +126,24 @@ def test_ragged_shapes_with_wider_activations(plan, bits, dtype):
     assert errors.max() < (0.04 if bits == 8 else torch.finfo(dtype).eps / 2)
 
 
+@pytest.mark.parametrize("plan", [plan for plan, bits in WIDER_PLANS if bits == 16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_ragged_16_bit_weights_of_any_spread_are_exact(plan, dtype):
+    """An output is one product. In float16, the last rows' sums overflow on their way to the faintest window."""
+    generator, levels = torch.Generator().manual_seed(0), torch.tensor([140, 136, 125, 111, 104, 97, 92, 60, 3, 0])
+    codes = torch.randint(256, (N, K // 2), dtype=torch.uint8, generator=generator).cuda()
+    scales = levels[torch.randint(len(levels), (N, K // 32), generator=generator)].to(torch.uint8).cuda()
+    scales[:32, :40], scales[32:64] = 100, scales[32:64].clamp(max=121)
+    for largest in (2.0**-3, 2.0**15):
+        a = torch.zeros(M, K, dtype=dtype, device="cuda")
+        a[range(M), torch.randint(K, (M,), generator=generator)] = torch.where(torch.arange(M) < 200, 0.75, largest).to(
+            a
+        )
+        a[:100] *= 2.0**14
+        output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), N, 16, plan)
+        assert torch.equal(output, (a.double() @ reference.dequantize(codes, scales).T).to(dtype))
+
+
 def test_16_bit_rows_that_cannot_be_gathered():
     a, (codes, scales) = random_matrix(M, K + 8, 0, "cuda"), mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
     plan, weights = HopperWgmmaPlan(block_m=256, fused=True), (shuffle_codes(codes), shuffle_scales(scales))

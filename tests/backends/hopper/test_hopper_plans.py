@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from cases import H100
 from triton import knobs
 from triton.backends.compiler import GPUTarget
@@ -41,6 +42,7 @@ QUICK_PROBLEMS = [
     Problem(1, 5120, 2880, H100, activation_bits=8),
     Problem(300, 5124, 2880, H100, activation_bits=8),
     Problem(4096, 4096, 4096, H100, activation_bits=16),
+    Problem(4096, 4096, 4096, H100, torch.float16, activation_bits=16),
     experts_gemm(8, 16, first=False),
     experts_gemm(512, 8, first=True),
 ]
@@ -53,7 +55,7 @@ EXPERTS_PROBLEMS = [
 
 
 def name_of(problem):
-    return "-".join(map(str, (*problem.shape, problem.activation_bits)))
+    return "-".join(map(str, (*problem.shape, problem.activation_bits, problem.dtype)))
 
 
 @pytest.mark.parametrize("problem", QUICK_PROBLEMS + EXPERTS_PROBLEMS, ids=name_of)
@@ -62,6 +64,7 @@ def test_plans_compile_to_pipelined_mmas_without_spills(compile_for, tmp_path, p
     plan = HOPPER_BACKEND.choose(problem)
     main = compile_for(HOPPER, plan, problem)[-1]
     types = "bf16.bf16" if plan.kernel == "hopper_lanes" else TYPES[problem.activation_bits]
+    types = "f16.f16" if problem.dtype == torch.float16 else types
     assert re.search(rf"(mma\.sync|wgmma\.mma_async).*\.{types}", main.asm["ptx"])
     assert main.metadata.shared <= 227 * 1024
     (tmp_path / "main.ptx").write_text(main.asm["ptx"])
