@@ -11,14 +11,11 @@ from triton.experimental.gluon import language as gl
 from mxfp4_mm.backends.nvidia.decode import TABLE_ENTRIES, Decode
 
 SHARED_BYTES = 227 * 1024
-# A block has 16 hardware barriers. The last two names are each the first of a run: one for each consumer warpgroup,
-# and one for each stage.
-BLOCK_BARRIER, CONSUMERS_BARRIER, PRODUCER_BARRIER = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
-WARPGROUP_BARRIER, STAGE_BARRIER = gl.constexpr(3), gl.constexpr(6)
+# Hardware barriers. The last is the first of a run, with one for each consumer warpgroup.
+BLOCK_BARRIER, CONSUMERS_BARRIER, PRODUCER_BARRIER, WARPGROUP_BARRIER = map(gl.constexpr, range(4))
 MOST_STAGES = 10
-# Each stage has an mbarrier that says it is full. One more follows, for the consumers that prepare resident A.
-RESIDENT_MBARRIER = gl.constexpr(MOST_STAGES)
-MBARRIERS = MOST_STAGES + 1
+# Each stage has an mbarrier that says it is full. As many follow that say a stage is free.
+FREE_MBARRIER, MBARRIERS = gl.constexpr(MOST_STAGES), 2 * MOST_STAGES
 # FP8 sums are promoted after each span of K, which one factor of A covers.
 PROMOTION_K = gl.constexpr(512)
 SCAN_UNIT = gl.constexpr(4)  # blocks of scales that are scanned at once

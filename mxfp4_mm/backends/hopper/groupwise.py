@@ -108,6 +108,6 @@ def multiply_groupwise(
             barrier_sync(sharers_barrier(place, config), 2 * config.block_n)
             regroup(a, place, config)
         fence_async_proxy()
-        release(reader.stage, step, steps.stop, config)
+        release(shared, reader.stage, config)
         reader = advance_reader(reader, config.interleave, config)
     return whole_product(totals, product.doubts, spoiled), reader

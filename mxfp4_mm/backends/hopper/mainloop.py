@@ -43,13 +43,6 @@ class Cursor(NamedTuple):
     loaded: Codes
 
 
-class Held(NamedTuple):
-    """A stage that wgmmas may still be reading, or -1, and its step."""
-
-    stage: tl.tensor
-    step: tl.tensor
-
-
 @gluon.constexpr_function
 def batch_groups(rows: int, block_m: int, stage_k: int, bits: int) -> int:
     """The groups of 32 of K that are decoded and multiplied together, in the loop for `rows` of a tile."""
@@ -75,13 +68,16 @@ def multiply_stage(
     keep: tl.tensor,
     a: tl.tensor,
     cursor: Cursor,
-    held: Held,
+    held: tl.tensor,
     decoder: Decoder,
     steps: Steps,
     k: tl.tensor,
     config: tl.constexpr,
 ) -> tuple[Sums, Cursor]:
-    """Load, decode and multiply the first of `steps`, whose A is at `a`. Without `keep`, the sums start from zero."""
+    """Load, decode and multiply the first of `steps`, whose A is at `a`. Without `keep`, the sums start from zero.
+
+    `held` is the stage that wgmmas may still be reading, or -1.
+    """
     GROUPS: tl.constexpr = config.stage_k // 32
     BATCH: tl.constexpr = batch_groups(2 * len(sums), config.block_m, config.stage_k, config.bits)
     # Batches that may still run during a decode. ptxas never frees their registers, so only a full tile has any.
@@ -91,7 +87,7 @@ def multiply_stage(
     at = stage * config.smem.stage_bytes
     for group in gl.static_range(0, GROUPS, BATCH):
         if group == (BATCH if config.bits != 16 else PENDING * BATCH):
-            release(held.stage, held.step, steps.stop, config)
+            release(shared, held, config)
         # ptxas serializes the wgmmas if a branch, as this wait is, cuts off fewer batches than run at once.
         if group == max(GROUPS - (PENDING + 1) * BATCH, 0):
             reader, ahead = await_next_stage(shared, reader, steps, config)
@@ -123,20 +119,20 @@ def multiply_span(
     shared: tl.tensor,
     sums: Sums,
     cursor: Cursor,
-    held: Held,
+    held: tl.tensor,
     decoder: Decoder,
     steps: Steps,
     end: tl.tensor,
     work: Work,
     config: tl.constexpr,
-) -> tuple[Sums, Cursor, Held]:
+) -> tuple[Sums, Cursor, tl.tensor]:
     """Starts the sums of the steps before `end` anew. The last wgmmas are still running, and their stage is held."""
     gl.assume(end > steps.first)
     for step in range(steps.first, end):
         stage = cursor.reader.stage
         a, rest = stage_of_a(shared, stage, step, work, config), Steps(step, steps.stop)
         sums, cursor = multiply_stage(shared, sums, step - steps.first, a, cursor, held, decoder, rest, work.k, config)
-        held = Held(stage, step)
+        held = stage
     return sums, cursor, held
 
 
@@ -155,7 +151,7 @@ def multiply_rows(
     step, stop = steps
     cursor = open_cursor(reader, decoder, steps, work.k, ROWS, config)
     sums = (gl.to_tensor(0.0),) * (ROWS // 2)
-    totals, held = sums, Held(gl.to_tensor(-1), step)
+    totals, held = sums, gl.to_tensor(-1)
     if config.bits == 16:
         sums, cursor, held = multiply_span(shared, sums, cursor, held, decoder, steps, stop, work, config)
         totals = wgmma_await_all(sums)
@@ -167,14 +163,14 @@ def multiply_rows(
             sums, cursor, held = multiply_span(shared, sums, cursor, held, decoder, rest, end, work, config)
             ahead = stage_of_a(shared, cursor.stage, gl.minimum(end, stop - 1), work, config)
             upcoming = survey_factors(ahead, place, ROWS, config)
-            sums, a = wgmma_await_all(sums), stage_of_a(shared, held.stage, held.step, work, config)
+            sums, a = wgmma_await_all(sums), stage_of_a(shared, held, end - 1, work, config)
             totals = promote(totals, sums, a, survey, place.lane, config)
             step, survey = end, upcoming
         # The loads of the factors must have ended before a bulk copy replaces them. Within the loop they have, since a
         # stage is released after the next wgmma, which overwrites the sums that they were multiplied with.
         if config.source == "prepared":
             fence_async_proxy()
-    release(held.stage, held.step, stop, config)
+    release(shared, held, config)
     return totals + (gl.to_tensor(0.0),) * ((config.block_m - ROWS) // 2), cursor.reader, step
 
 

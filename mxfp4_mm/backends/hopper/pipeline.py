@@ -1,7 +1,4 @@
-"""The ring of stages between the producer and the consumers.
-
-An mbarrier says that a stage is full, and a hardware barrier that it is free again.
-"""
+"""The ring of stages between the producer and the consumers: mbarriers say when one is full, and when free."""
 
 from typing import NamedTuple
 
@@ -9,17 +6,18 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, RESIDENT_MBARRIER, STAGE_BARRIER, WARPGROUP_BARRIER
-from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_init, mbarrier_wait
+from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, FREE_MBARRIER, WARPGROUP_BARRIER
+from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_arrive_once, mbarrier_init, mbarrier_wait
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Place, Work
-from mxfp4_mm.backends.nvidia.ptx import await_copies, barrier_arrive, barrier_sync, in_any_thread
+from mxfp4_mm.backends.nvidia.ptx import in_any_thread
 
 
 class Writer(NamedTuple):
     """The producer's place in the ring."""
 
     stage: tl.tensor
+    phase: tl.tensor  # flips on each lap. On the first it is 1, for which no mbarrier waits.
     filled: tl.tensor  # stages so far
 
 
@@ -56,12 +54,14 @@ def in_any_of_warpgroup(condition: tl.tensor, place: Place) -> tl.tensor:
 
 @gluon.jit
 def set_up_mbarriers(shared: tl.tensor, thread: tl.tensor, config: tl.constexpr) -> None:
-    """A stage is full once each of the producer's threads has arrived, and the bulk copy if there is one."""
+    """A stage is full once each of the producer's threads has arrived, and the bulk copy if there is one.
+
+    It is free once each warp that reads it has.
+    """
     if thread == 0:
         for stage in gl.static_range(config.smem.stages):
             mbarrier_init(mbarrier(shared, stage, config), 128 + 1 if config.source == "prepared" else 128)
-        if config.source == "resident":
-            mbarrier_init(mbarrier(shared, RESIDENT_MBARRIER, config), config.consumers)
+            mbarrier_init(mbarrier(shared, FREE_MBARRIER + stage, config), config.block_n // 16)
     fence_async_proxy()
 
 
@@ -74,14 +74,13 @@ def advance_reader(reader: Reader, STRIDE: tl.constexpr, config: tl.constexpr) -
 
 @gluon.jit
 def advance_writer(writer: Writer, config: tl.constexpr) -> Writer:
-    stage, filled = writer
-    return Writer(stage + gl.where(stage >= config.smem.stages - 1, 1 - config.smem.stages, 1), filled + 1)
+    stage, phase = advance_reader(Reader(writer.stage, writer.phase), 1, config)
+    return Writer(stage, phase, writer.filled + 1)
 
 
 @gluon.jit
-def await_free(writer: Writer, config: tl.constexpr) -> None:
-    if writer.filled >= config.smem.stages:
-        barrier_sync(STAGE_BARRIER + writer.stage, 2 * config.block_n + 128)
+def await_free(shared: tl.tensor, writer: Writer, config: tl.constexpr) -> None:
+    mbarrier_wait(mbarrier(shared, FREE_MBARRIER + writer.stage, config), writer.phase)
 
 
 @gluon.jit
@@ -92,21 +91,6 @@ def await_full(shared: tl.tensor, reader: Reader, config: tl.constexpr) -> None:
 
 
 @gluon.jit
-def release(stage: tl.tensor, step: tl.tensor, stop: tl.tensor, config: tl.constexpr) -> None:
-    """Hand back the stage of `step`, or none if it is negative. With K split, only those that are filled again."""
-    awaited = stage >= 0
-    if config.splits:
-        awaited &= step + config.smem.stages // config.interleave < stop
-    barrier_arrive(gl.where(awaited, STAGE_BARRIER + stage, -1), 2 * config.block_n + 128)
-
-
-@gluon.jit
-def drain(writer: Writer, config: tl.constexpr) -> None:
-    """The producer must not exit before the consumers' last releases, or before its own copies."""
-    if not config.splits:
-        stage = writer.stage
-        for _ in range(config.smem.stages):
-            if stage < writer.filled:
-                barrier_sync(STAGE_BARRIER + stage, 2 * config.block_n + 128)
-            stage = advance_writer(Writer(stage, writer.filled), config).stage
-    await_copies()
+def release(shared: tl.tensor, stage: tl.tensor, config: tl.constexpr) -> None:
+    """Hand back a stage, or none if it is negative."""
+    mbarrier_arrive_once(mbarrier(shared, FREE_MBARRIER + stage, config), stage >= 0)

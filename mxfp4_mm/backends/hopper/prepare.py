@@ -11,14 +11,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
-from mxfp4_mm.backends.hopper.config import COUNTERS_BYTES, PROMOTION_K, RESIDENT_MBARRIER
-from mxfp4_mm.backends.hopper.pipeline import mbarrier
+from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, COUNTERS_BYTES, PROMOTION_K
 from mxfp4_mm.backends.hopper.ptx import (
     await_kernel_before,
     fence_async_proxy,
     let_next_kernel_start,
-    mbarrier_arrive,
-    mbarrier_wait,
 )
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Weights, Work, parts_of, source_row
@@ -26,6 +23,7 @@ from mxfp4_mm.backends.nvidia.activations import Source, load_pairs, round_to_fp
 from mxfp4_mm.backends.nvidia.ptx import (
     Pairs,
     Words,
+    barrier_sync,
     divide,
     from_lane,
     from_lane_xor,
@@ -106,13 +104,6 @@ def store_prepared(prepared: Prepared, first: tl.tensor, row: tl.tensor, start: 
 
 
 @gluon.jit
-def sync_consumers(shared: tl.tensor, phase: tl.tensor, config: tl.constexpr) -> None:
-    """racecheck loses the producer's wait at a hardware barrier if another one completes meanwhile."""
-    mbarrier_arrive(mbarrier(shared, RESIDENT_MBARRIER, config))
-    mbarrier_wait(mbarrier(shared, RESIDENT_MBARRIER, config), phase)
-
-
-@gluon.jit
 def prepare_resident(
     shared: tl.tensor, tile_row: tl.tensor, rows: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
 ) -> None:
@@ -124,7 +115,7 @@ def prepare_resident(
     WIDTH: tl.constexpr = config.resident_steps * config.stage_k
     SPANS: tl.constexpr = (WIDTH + PROMOTION_K - 1) // PROMOTION_K
     AT_ONCE: tl.constexpr = min((config.block_m * SPANS + WARPS - 1) // WARPS, 4)
-    sync_consumers(shared, 0, config)
+    barrier_sync(CONSUMERS_BARRIER, config.consumers)
     origin, lane = block_steps(work, config).first * config.stage_k, special_register("%laneid")
     before = origin & PROMOTION_K - 1 if config.bits == 4 and WIDTH % PROMOTION_K else 0
     end = gl.minimum(origin + WIDTH, work.k) if config.bits == 16 else work.k
@@ -144,7 +135,7 @@ def prepare_resident(
                     layout = StageLayout(config.smem.row_shift, config.smem.factor_bytes, config.smem.a_pitch)
                     store_prepared(prepared, shared + config.smem.a, row, start, layout)
     fence_async_proxy()
-    sync_consumers(shared, 1, config)
+    barrier_sync(CONSUMERS_BARRIER, config.consumers)
 
 
 @gluon.jit

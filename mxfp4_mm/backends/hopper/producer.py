@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.config import COUNTERS_BYTES
 from mxfp4_mm.backends.hopper.fragments import swizzled_row
-from mxfp4_mm.backends.hopper.pipeline import Writer, advance_writer, await_free, drain, mbarrier
+from mxfp4_mm.backends.hopper.pipeline import Writer, advance_writer, await_free, mbarrier
 from mxfp4_mm.backends.hopper.ptx import await_kernel_before, bulk_copy, mbarrier_arrive_after_copies, mbarrier_expect
 from mxfp4_mm.backends.hopper.scales import send_scales
 from mxfp4_mm.backends.hopper.scheduler import (
@@ -35,6 +35,7 @@ from mxfp4_mm.backends.hopper.stream_k import fetch_partials
 from mxfp4_mm.backends.hopper.work import Weights, Work, expert_weights, parts_of, result_row, source_row
 from mxfp4_mm.backends.nvidia.ptx import (
     Words,
+    await_copies,
     copy_async,
     copy_or_zero_async,
     divide,
@@ -74,7 +75,7 @@ def copy_weights(
     PANEL: tl.constexpr = 8 * config.stage_k
     AT_ONCE: tl.constexpr = 2048 // PANEL
     thread, pitch = special_register("%tid.x") & 127, 8 * work.k
-    if config.block_m * config.block_n > 160 * 128 and config.source != "gathered":
+    if (config.block_m > 160 or config.block_n > 128) and config.source != "gathered":
         thread, pitch = opaque(thread, step), opaque(pitch, step)  # No registers are left for keeping addresses.
     # ptxas miscompiles a hinted cp.async whose address has a uniform part. It cannot take this one apart.
     to = gl.maximum(shared + stage * config.smem.stage_bytes + 16 * thread, thread)
@@ -161,7 +162,7 @@ def request_early(
     for position in range(steps.first, gl.minimum(steps.first + MOST, last_position(steps, config))):
         step = ordered_step(steps, position, config)
         if config.interleave == 1 or step < steps.stop:
-            await_free(writer, config)
+            await_free(shared, writer, config)
             copy_weights(shared, writer.stage, copies.weights, copies.tile.n0, step, copies.policy, work, config)
             if config.source == "prepared":
                 mbarrier_arrive_after_copies(mbarrier(shared, writer.stage, config))
@@ -182,7 +183,7 @@ def fill_stage(
 ) -> None:
     """The block's first `early` stages have their weights already."""
     if writer.filled >= early:
-        await_free(writer, config)
+        await_free(shared, writer, config)
     if config.source == "prepared" and warp & 3 == 3:
         index = copies.tile.row * parts_of(work.k, config.stage_k) + step
         copy_prepared(shared, writer.stage, index, copies.rows, work, config)
@@ -219,7 +220,7 @@ def produce(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
     scheduler = start_scheduler(work, config)
     index, steps = index_and_steps(scheduler.turn, scheduler.tiles, work, config)
     policy = gl.where(evicts_first(work, scheduler.tiles, config), l2_policy("evict_first"), l2_policy("evict_normal"))
-    writer, early = Writer(gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(0)
+    writer, early = Writer(gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)), gl.to_tensor(0)
     upcoming, pairs = look_ahead(index, work, config)
     WAITS: tl.constexpr = config.source == "prepared" or (config.source == "gathered" and config.routing == "sorted")
     while has_tile(scheduler):
@@ -257,5 +258,5 @@ def produce(shared: tl.tensor, warp: tl.tensor, work: Work, config: tl.constexpr
     if WAITS:  # Also with no tile, since the launch after this one waits only for this one.
         await_kernel_before()
     if config.scheduling == "stream_k":
-        writer = fetch_partials(shared, writer, own_share(scheduler.tiles, work, config), warp, work, config)
-    drain(writer, config)
+        fetch_partials(shared, writer, own_share(scheduler.tiles, work, config), warp, work, config)
+    await_copies()  # They must not outlive their thread.

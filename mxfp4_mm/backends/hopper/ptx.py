@@ -86,6 +86,16 @@ def mbarrier_arrive(address: tl.tensor) -> None:
 
 
 @gluon.jit
+def mbarrier_arrive_once(address: tl.tensor, wanted: tl.tensor) -> None:
+    """For the whole warp."""
+    code: tl.constexpr = (
+        "{.reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [$1];}"
+    )
+    execute(code, ",r,r", (address, gl.to_tensor(wanted).to(gl.int32)))
+
+
+@gluon.jit
 def mbarrier_expect(address: tl.tensor, size: tl.tensor) -> None:
     execute(on_one_lane("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2"), ",r,r", (address, size))
 

@@ -66,7 +66,7 @@ def send_scales(
         chunk, part = divide(index, config.interleave)
         first, stop = scale_blocks(part_steps(steps, part, config), config)
         first += chunk * config.smem.scale_blocks
-        await_free(writer, config)
+        await_free(shared, writer, config)
         i, count = thread >> 5, gl.minimum(stop - first, config.smem.scale_blocks)
         while i & -SCAN_UNIT < count:
             block = first + gl.maximum(count - 1 - i, 0)
@@ -128,7 +128,7 @@ def scan_scales(
     first, stop = scale_blocks(own, config)
     words = shared + own_scales(place, config) + 64 * (place.lane & 3)
     high, low = (gl.to_tensor(0),) * 2, (gl.to_tensor(0),) * 2
-    for chunk in range(stages):
+    for _ in range(stages):
         mbarrier_wait(mbarrier(shared, reader.stage, config), reader.phase)
         count = gl.minimum(stop - first, config.smem.scale_blocks)
         at, valid = (
@@ -141,7 +141,7 @@ def scan_scales(
                 valid = gl.to_tensor(-1)
                 high, low = fold_word(high, word), fold_word(low, 0x01010100 - word)  # Each byte from 256.
         high = from_lane(high[0], place.lane), high[1]  # The loads must have ended before the release.
-        release(reader.stage, own.first - stages + chunk, gl.maximum(own.stop, own.first), config)
+        release(shared, reader.stage, config)
         reader, first = advance_reader(reader, config.interleave, config), first + config.smem.scale_blocks
     bases, faint = [row_base(byte, config.decode) for byte in largest_of_quad(high)], gl.to_tensor(False)
     if config.decode.to != "bf16":

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, STAGE_BARRIER
+from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER
 from mxfp4_mm.backends.hopper.exact import needs_exact
 from mxfp4_mm.backends.hopper.pipeline import (
     Reader,
@@ -19,6 +19,7 @@ from mxfp4_mm.backends.hopper.pipeline import (
     await_free,
     await_full,
     mbarrier,
+    release,
 )
 from mxfp4_mm.backends.hopper.ptx import (
     await_flag,
@@ -84,7 +85,7 @@ def blocks_before(share: Share, work: Work) -> tl.tensor:
 @gluon.jit
 def fetch_partials(
     shared: tl.tensor, writer: Writer, share: Share, warp: tl.tensor, work: Work, config: tl.constexpr
-) -> Writer:
+) -> None:
     """The producer sends them through the pipeline, after the last step. The lowest block's are ready first."""
     others, partials = blocks_before(share, work), work.scratch + work.partials_start
     VECTOR: tl.constexpr = 16 * config.consumers
@@ -94,14 +95,13 @@ def fetch_partials(
             await_flag(work.scratch + 4 * block)
         for start in range(0, config.partial_bytes, CHUNK):
             full, size = mbarrier(shared, writer.stage, config), gl.minimum(config.partial_bytes - start, CHUNK)
-            await_free(writer, config)
+            await_free(shared, writer, config)
             if warp & 3 == 3:
                 mbarrier_expect(full, size)
                 to = shared + writer.stage * config.smem.stage_bytes
                 bulk_copy(to, partials + (block * config.partial_bytes + start), size, full)
             mbarrier_arrive(full)
             writer = advance_writer(writer, config)
-    return writer
 
 
 @gluon.jit
@@ -124,7 +124,7 @@ def add_partials(
                 for j in gl.static_range(4):
                     terms += (sums[len(terms)] + as_float(words[j]),)
             fence_async_proxy()
-            barrier_arrive(STAGE_BARRIER + reader.stage, config.consumers + 128)
+            release(shared, reader.stage, config)
             reader = advance_reader(reader, 1, config)
         sums = terms
     return whole_product(sums, product.doubts, spoiled)

@@ -111,7 +111,7 @@ def multiply_in_windows(
         sums = scaled(Product(sums, [as_float(window.bases[j] - bases[j] + 127 << 23) for j in (0, 1)], doubts))
         window = Window(bases, [gl.where(more, base + LEAST_SHIFT, 256) for base in window.bases])
         if ~more:
-            release(reader.stage, step, steps.stop, config)
+            release(shared, reader.stage, config)
             step, reader = step + 1, advance_reader(reader, config.interleave, config)
     spoiled = any_infinite(sums, place, work) | in_valid_rows([base > GREATEST_BASE for base in top.bases], place, work)
     return Product(sums, [row_factor(base, config.decode) for base in top.bases], with_spoiled(doubts, spoiled)), reader
