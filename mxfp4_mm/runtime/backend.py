@@ -21,7 +21,7 @@ class Backend(NamedTuple):
     candidates: Callable[[Problem], list[Plan]]  # for the tuner to race
     # The launches of a layer of experts, from its GEMMs ("gate_up", "down" or both) and its top_k.
     experts: Callable[[Mapping[str, Gemm], int], Schedule]
-    pins: Mapping[Shape, Entry] = {}  # for the leaderboard's problem only: 4-bit activations and one weight
+    pins: Mapping[Shape, Entry] = {}  # for the leaderboard's problem only: 4 bits, one weight and no rotation
     # For when the chosen plan fails to compile. With None, the portable kernel runs.
     fallback: Callable[[Problem], Plan | None] = lambda problem: None
     finds_aiter: Callable[[], bool] = lambda: False
@@ -30,7 +30,8 @@ class Backend(NamedTuple):
         return plan_from_entry(entry, self.plans)
 
     def pinned(self, problem: Problem) -> Entry | None:
-        return self.pins.get(problem[:3]) if problem.activation_bits == 4 and not problem.experts else None
+        plain = problem.activation_bits == 4 and not (problem.experts or problem.rotation)
+        return self.pins.get(problem[:3]) if plain else None
 
     def planned_rows(self, problem: Problem) -> int:
         """The M that a plan is chosen for. A server meets new ones all day, so neighbours share a choice.

@@ -11,7 +11,6 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset
 from mxfp4_mm.backends.hopper.quads import (
     as_operand,
@@ -180,10 +179,8 @@ class HopperLanesPlan(Plan):
         self.require("share", [share for share in (1, 2, 4) if share <= min(self.block_n // 16, self.warps // 2)])
 
     def prepare(self, problem: Problem) -> Schedule:
-        if problem.activation_bits != 4 or problem.experts:
-            raise ValueError("the hopper_lanes kernel takes one weight and 4-bit activations")
-        if problem.rotation:
-            return rotated_first(self.prepare, problem)
+        if problem.activation_bits != 4 or problem.experts or problem.rotation:
+            raise ValueError("the hopper_lanes kernel takes one weight and 4-bit activations, with no rotation")
         (m, n, k), (row_stride, column_stride) = problem.shape, problem.a_strides
         arguments = {
             "m": m,

@@ -93,7 +93,7 @@ MOST_VARIANTS = 16  # that one weight has to compile
 
 
 def fits(plan: HopperWgmmaPlan, problem: Problem) -> bool:
-    return plan.fits(problem.n, problem.k, problem.activation_bits)
+    return not (plan.fused and problem.rotation) and plan.fits(problem.n, problem.k, problem.activation_bits)
 
 
 def fitting_plans(problem: Problem) -> list[HopperWgmmaPlan]:
@@ -158,7 +158,7 @@ def experts_plan(problem: Problem) -> HopperWgmmaPlan:
 def lanes_plan(problem: Problem) -> HopperLanesPlan | None:
     """With little to read, one trip to memory is most of the time, and a pipeline only adds to it."""
     m, n, k = problem.shape
-    if problem.activation_bits != 4 or m > 32:
+    if problem.activation_bits != 4 or m > 32 or problem.rotation:
         return None
     if k <= 1024 and n <= 64 * problem.gpu.processors:
         return FEW_ROWS_SHORT_K if m <= 8 else MORE_ROWS_SHORT_K
@@ -172,7 +172,7 @@ def hopper_heuristic(problem: Problem) -> Plan:
         return experts_plan(problem)
     if plan := lanes_plan(problem):
         return plan
-    weight = Problem(1, problem.n, problem.k, problem.gpu, activation_bits=problem.activation_bits)
+    weight = Problem(1, *problem[1:4], activation_bits=problem.activation_bits, rotation=problem.rotation)
     limits, plans = plans_by_rows(weight)
     return plans[bisect.bisect_left(limits, problem.m)]
 
@@ -183,7 +183,7 @@ def hopper_candidates(problem: Problem) -> list[Plan]:
         return [plan for _, plan in fitting_experts_plans(problem)]
     m = np.array([problem.m], dtype=np.float64)
     plans: list[Plan] = [*sorted(fitting_plans(problem), key=lambda plan: estimate(plan, problem, m)[0])[:12]]
-    if problem.m <= 32 and problem.activation_bits == 4:
+    if problem.m <= 32 and problem.activation_bits == 4 and not problem.rotation:
         plans += [
             HopperLanesPlan(block_m=8 if problem.m <= 8 else 16, block_n=columns, warps=warps, share=share)
             for columns, warps, share in ((16, 16, 1), (32, 8, 1), (32, 8, 2), (64, 8, 2), (64, 16, 4))

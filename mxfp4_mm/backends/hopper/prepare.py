@@ -17,6 +17,7 @@ from mxfp4_mm.backends.hopper.ptx import (
     fence_async_proxy,
     let_next_kernel_start,
 )
+from mxfp4_mm.backends.hopper.rotation import load_matrix, rotate_span
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Weights, Work, parts_of, source_row
 from mxfp4_mm.backends.nvidia.activations import Source, load_pairs, round_to_fp8
@@ -36,8 +37,8 @@ from mxfp4_mm.backends.nvidia.ptx import (
 )
 from mxfp4_mm.backends.nvidia.values import paired_as_spread
 
-QUANTIZE_WARPS = gl.constexpr(16)  # The GEMM may start only after every block has, so they are few.
-# Unused. An SM that is set up for little shared memory takes no block of the GEMM until it is idle.
+QUANTIZE_WARPS = 16  # The GEMM may start only after every block has, so they are few.
+# More than a rotation needs. An SM that is set up for little shared memory takes no block of the GEMM until it is idle.
 QUANTIZE_SHARED_BYTES = gl.constexpr(20 * 1024)
 
 
@@ -169,6 +170,7 @@ def hopper_quantize(
     scratch: tl.tensor,
     b: tl.tensor,
     scales: tl.tensor,
+    rotation: tl.tensor,
     pair_places: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -182,27 +184,35 @@ def hopper_quantize(
     column_stride: tl.tensor,
     BITS: tl.constexpr,
     FOLLOWS_SORT: tl.constexpr,
+    ROTATION: tl.constexpr,
 ) -> None:
-    """Writes every stage of A for every tile of rows.
+    """Writes every stage of A for every tile of rows, after any rotation of its blocks of ROTATION elements.
 
     For experts, a row goes to each of its `top_k` places. DRAM idles until the GEMM starts, so further blocks prefetch.
     """
     if not FOLLOWS_SORT:
         let_next_kernel_start()
-    reserve_shared(QUANTIZE_SHARED_BYTES)
-    lane = special_register("%laneid")
-    warp, spans = gl.program_id(0) * QUANTIZE_WARPS + warp_index(), parts_of(k, PROMOTION_K)
-    first_spare = m * spans + QUANTIZE_WARPS - 1 & -QUANTIZE_WARPS
+    WARPS: tl.constexpr = gl.num_warps()
+    IS_HALF: tl.constexpr = a.dtype.element_ty == gl.float16
+    shared, lane = reserve_shared(QUANTIZE_SHARED_BYTES), special_register("%laneid")
+    warp, spans = gl.program_id(0) * WARPS + warp_index(), parts_of(k, PROMOTION_K)
+    first_spare = m * spans + WARPS - 1 & -WARPS
     if warp >= first_spare:
         prefetch_weights(Weights(b, scales), (warp - first_spare) * 32 + lane, n, k, splits, part)
     else:
         row, span = divide(warp, spans)
         stage_shift, factor_bytes = (row_shift - 1, 0) if BITS == 16 else (row_shift, 4 * block_m + 127 & -128)
         start = span * PROMOTION_K + lane_start(lane, 1 << stage_shift if BITS == 16 else 128)
+        if ROTATION:
+            matrix = load_matrix(rotation, 0, warp, ROTATION)
         if pair_places is not None and not FOLLOWS_SORT:
             places = sorted_places(pair_places, row, m, top_k)
         pairs = load_pairs(Source(a, row_stride, column_stride), row, start, (row < m) & (start < k), 8)
-        prepared = prepare_pairs(pairs, BITS, a.dtype.element_ty == gl.float16)
+        if ROTATION:
+            pairs = rotate_span(
+                shared, pairs, start & PROMOTION_K - 1, rotation, matrix, warp & WARPS - 1, ROTATION, IS_HALF
+            )
+        prepared = prepare_pairs(pairs, BITS, IS_HALF)
         if FOLLOWS_SORT:
             places = sorted_places(pair_places, row, m, top_k)
         start = span * PROMOTION_K + 16 * lane

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp4_mm.backends.common.experts_sort import most_tiles
-from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.common.rows import copy_rows
 from mxfp4_mm.backends.hopper.config import (
     COUNTERS_BYTES,
@@ -19,6 +18,7 @@ from mxfp4_mm.backends.hopper.config import (
     SourceMode,
 )
 from mxfp4_mm.backends.hopper.prepare import QUANTIZE_WARPS, hopper_quantize
+from mxfp4_mm.backends.hopper.rotation import ROTATING_WARPS
 from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
 from mxfp4_mm.runtime.problem import GateConstants, Problem
 from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, Scratch, TorchCall, ceil_div
@@ -30,7 +30,7 @@ STAGES = {64: 9, 128: 4, 192: 4}
 # Lines of weights that the quantizing launch prefetches. It ends only when they have come, so a short GEMM gets fewer.
 PREFETCH_LINES, FEWER_LINES, SHORT_GEMM_BYTES = 8192, 4096, 2**24
 STAGES_BYTES = 204 * 1024  # of shared memory, for codes and A
-QUANTIZING_WARPS, QUANTIZE_K = QUANTIZE_WARPS.value, PROMOTION_K.value
+QUANTIZE_K = PROMOTION_K.value
 ROUTING_TENSORS = {"dense": (), "sorted": ("tile_experts", "tile_count", "tile_rows"), "ids": ("ids",)}
 
 
@@ -111,10 +111,7 @@ class HopperWgmmaPlan(Plan):
 
     def schedule(self, problem: Problem, routing: Routing) -> Schedule:
         m, n, k, gpu, dtype, _, _, bits, experts, top_k, gate, aligned, follows_gemm, rotation = problem
-        if rotation:  # As after a GEMM, an overlapping launch must wait before it reads A.
-            waiting = problem._replace(follows_gemm=bool(experts))
-            return rotated_first(functools.partial(self.schedule, routing=routing), waiting)
-        common = launches(self, n, k, bits, dtype == torch.float16, gate, routing, follows_gemm)
+        common = launches(self, n, k, bits, dtype == torch.float16, gate, routing, follows_gemm, rotation)
         config, (row_stride, column_stride) = common.config, problem.a_strides
         vectors = aligned and column_stride == 1 and row_stride % 8 == 0
         copied = config.source == "gathered" and not vectors
@@ -141,8 +138,15 @@ class HopperWgmmaPlan(Plan):
             return Schedule((gemm,))
 
         arguments = common.quantize | strides | {"m": rows, "top_k": top_k}
-        tensors = ("a", "prepared", "b", "scales", *(("pair_places",) if experts else ()))
-        blocks = ceil_div(rows * ceil_div(k, QUANTIZE_K), QUANTIZING_WARPS)
+        tensors = (
+            "a",
+            "prepared",
+            "b",
+            "scales",
+            "rotation" if rotation else "a",
+            *(("pair_places",) if experts else ()),
+        )
+        blocks = ceil_div(rows * ceil_div(k, QUANTIZE_K), arguments["num_warps"])
         spare = common.prefetch_blocks if down == 1 and not experts else 0  # With more rows, DRAM is not the bound.
         quantize = Launch(hopper_quantize, (blocks + spare,), tensors, arguments)
         return Schedule((quantize, gemm), (Scratch("prepared", (size,), torch.uint8),))
@@ -177,7 +181,10 @@ def launches(
     gate: GateConstants | None,
     routing: Routing,
     follows_gemm: bool,
+    rotation: int,
 ) -> Launches:
+    if plan.fused and rotation:
+        raise ValueError(f"'{plan}' has no launch that could rotate A")
     if not plan.fits(n, k, bits):
         raise ValueError(f"'{plan}' does not fit in an SM with K = {k} and {bits}-bit activations")
     constants = tuple(map(float, gate)) if gate else None
@@ -208,7 +215,8 @@ def launches(
         "row_shift": smem.row_shift,
         "BITS": bits,
         "FOLLOWS_SORT": routing == "sorted" and not follows_gemm,
-        "num_warps": QUANTIZING_WARPS,
+        "ROTATION": rotation,
+        "num_warps": ROTATING_WARPS.value if rotation else QUANTIZE_WARPS,
         "launch_pdl": routing == "sorted",
     }
     if routing == "dense":
@@ -216,4 +224,4 @@ def launches(
     most = PREFETCH_LINES if n * k // 2 > SHORT_GEMM_BYTES else FEWER_LINES
     lines = min(ceil_div(n, 32) * 32 * plan.split_k * plan.interleave * min(ceil_div(steps, plan.interleave), 2), most)
     size = ceil_div(k, config.stage_k) * (smem.factor_bytes + plan.block_m * smem.row_bytes)
-    return Launches(config, gemm, quantize, size, lines // (32 * QUANTIZING_WARPS))
+    return Launches(config, gemm, quantize, size, lines // (32 * quantize["num_warps"]))

@@ -268,6 +268,15 @@ def mma_bf16(sums: Sums, rows: Words, columns: Words) -> Sums:
     return gl.inline_asm_elementwise(code, tied(4) + ",r" * 6, sums + rows + columns, repeated(gl.float32, 4), False, 1)
 
 
+@gluon.jit
+def mma_tf32(sums: Sums, rows: Words, columns: Words) -> Sums:
+    code: tl.constexpr = (
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{$0, $1, $2, $3}, {$8, $9, $10, $11}, {$12, $13}, {$0, $1, $2, $3};"
+    )
+    return gl.inline_asm_elementwise(code, tied(4) + ",r" * 6, sums + rows + columns, repeated(gl.float32, 4), False, 1)
+
+
 @gluon.constexpr_function
 def whole_in_each_block(blocks: int) -> gl.SwizzledSharedLayout:
     return gl.SwizzledSharedLayout(1, 1, 1, [0], cga_layout=[[0]] * (blocks.bit_length() - 1))
