@@ -2,7 +2,7 @@
 
 python -m tools.bench_vllm [--output FILE]     gpt-oss-20b: one 80 GB GPU and 14 GB of disk
 python -m tools.bench_vllm --together          the same in less time; the engines then share the host while they load
-python -m tools.bench_vllm --model 120b        66 GB of disk
+python -m tools.bench_vllm --model 120b        no disk: the weights are drawn on the GPU as they load
 
 Each engine has a process and empty Triton and vLLM caches of its own, and vLLM's default compilation and graphs.
 """
@@ -48,6 +48,19 @@ class LoadingTime(logging.Filter):
         return True
 
 
+def register_random_loader() -> str:
+    from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+
+    from tools.model_runs import GPT_OSS_120B, GptOssConfig, random_weights
+
+    @register_model_loader("random")
+    class RandomLoader(DefaultModelLoader):  # type: ignore[misc]
+        def get_all_weights(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
+            return random_weights(GptOssConfig(**GPT_OSS_120B))
+
+    return "random"
+
+
 def start(contender: str, folder: Path, options: argparse.Namespace) -> tuple[Any, Figures]:
     import vllm
 
@@ -57,8 +70,9 @@ def start(contender: str, folder: Path, options: argparse.Namespace) -> tuple[An
         "enable_prefix_caching": False,
         "max_model_len": max(options.prompt + 1, options.context + decoded_tokens(options)),
         "max_num_seqs": max(*options.batches, options.prompts),
-        "kv_cache_memory_bytes": (8 if options.model == "120b" else 4) << 30,
+        "kv_cache_memory_bytes": (6 if options.model == "120b" else 4) << 30,
         "gpu_memory_utilization": 0.1,  # With the cache's size given, it is only what must be free at the start.
+        "load_format": register_random_loader() if options.model == "120b" else "auto",
     }
     began = time.perf_counter()
     engine = vllm.LLM(str(folder), **arguments | CONTENDERS[contender] | options.engine_args)
@@ -211,8 +225,10 @@ def main() -> int:
     settings = {name: value for name, value in vars(options).items() if name not in ("output", "timeout")}
     results: dict[str, Figures] = {}
     with tempfile.TemporaryDirectory() as folder:
-        sizes = model_runs.GPT_OSS_120B if options.model == "120b" else model_runs.GPT_OSS_20B
-        model_runs.write_checkpoint(Path(folder) / "model", options.model == "tiny", sizes)
+        if options.model == "120b":
+            model_runs.write_config(Path(folder) / "model", model_runs.GPT_OSS_120B)
+        else:
+            model_runs.write_checkpoint(Path(folder) / "model", options.model == "tiny")
         for group in [options.contenders] if options.together else [[name] for name in options.contenders]:
             results |= race(group, Path(folder), options)
             report = {"device": model_runs.device_name(), **settings, **results, "summary": summarize(results)}

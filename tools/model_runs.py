@@ -7,6 +7,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -42,39 +44,46 @@ def device_name() -> str:
     return torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
 
 
-def write_checkpoint(folder: Path, tiny: bool, sizes: dict[str, int] = GPT_OSS_20B) -> int:
-    """In OpenAI's format, a file for each layer. Returns the size of the files."""
-    config = GptOssConfig(**(TINY if tiny else sizes), dtype="bfloat16", quantization_config={"quant_method": "mxfp4"})
+def write_config(folder: Path, sizes: dict[str, int]) -> GptOssConfig:
+    config = GptOssConfig(**sizes, dtype="bfloat16", quantization_config={"quant_method": "mxfp4"})
     config.architectures = [GptOssForCausalLM.__name__]  # Without it, vLLM takes this for an embedding model.
     config.save_pretrained(folder)
+    return config
+
+
+def random_weights(config: GptOssConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """In OpenAI's format, made on the device one at a time."""
     with torch.device("meta"):
         shapes = {key: weight.shape for key, weight in GptOssForCausalLM(config).state_dict().items()}
-
-    def random_tensors(key: str) -> dict[str, torch.Tensor]:
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    draw = partial(torch.randint, dtype=torch.uint8, device=DEVICE, generator=generator)
+    for key, shape in shapes.items():
         if key.endswith("_proj"):
-            experts, k, n = shapes[key]
-            blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8, device=DEVICE)
-            scales = torch.randint(118, 121, blocks.shape[:-1], dtype=torch.uint8, device=DEVICE)
-            return {f"{key}_blocks": blocks, f"{key}_scales": scales}
-        # Embeddings that outweigh what the layers add keep the tokens apart, and so spread over the experts.
-        mean, deviation = (1.0, 0.02) if "norm" in key else (0.0, 4.0 if "embed" in key else 0.02)
-        return {key: torch.empty(shapes[key], dtype=torch.bfloat16, device=DEVICE).normal_(mean, deviation)}
+            experts, k, n = shape
+            yield f"{key}_blocks", draw(256, (experts, n, k // 32, 16))
+            yield f"{key}_scales", draw(118, 121, (experts, n, k // 32))
+        else:
+            # Embeddings that outweigh what the layers add keep the tokens apart, and so spread over the experts.
+            mean, deviation = (1.0, 0.02) if "norm" in key else (0.0, 4.0 if "embed" in key else 0.02)
+            yield (
+                key,
+                torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(mean, deviation, generator=generator),
+            )
 
-    torch.manual_seed(0)
-    files: dict[str, list[str]] = {}
-    for key in shapes:
-        files.setdefault(f"{'-'.join(key.split('.')[:3])}.safetensors", []).append(key)
-    weight_map, writes = {}, []
+
+def write_checkpoint(folder: Path, tiny: bool) -> int:
+    """Of gpt-oss-20b, with a file for each layer. Returns the size of the files."""
+    weights, weight_map, writes = random_weights(write_config(folder, TINY if tiny else GPT_OSS_20B)), {}, []
     with ThreadPoolExecutor(8) as pool:
-        for file, keys in files.items():
-            tensors = {name: tensor.cpu() for key in keys for name, tensor in random_tensors(key).items()}
+        for file, items in groupby(weights, lambda item: f"{'-'.join(item[0].split('.')[:3])}.safetensors"):
+            tensors = {name: tensor.cpu() for name, tensor in items}
             weight_map.update(dict.fromkeys(tensors, file))
             writes.append(pool.submit(save_file, tensors, folder / file, {"format": "pt"}))
     for write in writes:
         write.result()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     torch.cuda.empty_cache()
-    return sum((folder / file).stat().st_size for file in files)
+    return sum((folder / file).stat().st_size for file in set(weight_map.values()))
 
 
 def seconds(run: Callable[[], object], times: int = 1) -> float:

@@ -55,6 +55,17 @@ def edited(source, folder, edit):
     return folder
 
 
+def retrained(checkpoint, folder):
+    """A copy in which every quantized tensor and every bias has changed."""
+
+    def edit(_, tensors):
+        for key, tensor in tensors.items():
+            if tensor.dtype == torch.uint8 or key.endswith("bias"):
+                tensors[key] = tensor.flip(0)
+
+    return edited(checkpoint, folder, edit)
+
+
 def byte_tokenizer():
     """A token for each byte, and a chat template."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())

@@ -18,7 +18,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="")  # Otherwise it disowns a Triton that
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # As in its CPU worker, torch.accelerator then does nothing.
-from tiny_models import edited
+from tiny_models import edited, retrained  # noqa: F401
 from vllm import EngineArgs
 from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
@@ -113,17 +113,6 @@ def feed_forward(model):
     batched = type(model).__name__.startswith("Transformers")  # vLLM runs some families in transformers' modules.
     x = HIDDEN.repeat(1, model.config.hidden_size // HIDDEN.shape[1])
     return model.model.layers[0].mlp(x[None] if batched else x).float().view(x.shape)
-
-
-def retrained(checkpoint, folder):
-    """A copy in which every quantized tensor and every bias has changed."""
-
-    def edit(_, tensors):
-        for key, tensor in tensors.items():
-            if tensor.dtype == torch.uint8 or key.endswith("bias"):
-                tensors[key] = tensor.flip(0)
-
-    return edited(checkpoint, folder, edit)
 
 
 def reload(model, checkpoint):
