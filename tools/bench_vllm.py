@@ -54,7 +54,7 @@ def register_random_loader() -> str:
     from tools.model_runs import GPT_OSS_120B, GptOssConfig, random_weights
 
     @register_model_loader("random")
-    class RandomLoader(DefaultModelLoader):  # type: ignore[misc]
+    class RandomLoader(DefaultModelLoader):
         def get_all_weights(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
             return random_weights(GptOssConfig(**GPT_OSS_120B))
 

@@ -76,7 +76,7 @@ def next_base(base: tl.tensor, left: tl.tensor) -> tl.tensor:
 @gluon.jit
 def any_infinite(sums: Sums, place: Place, work: Work) -> tl.tensor:
     """Among the sums that belong to the result."""
-    found = (gl.to_tensor(False),) * 2
+    found: Words = (gl.to_tensor(False),) * 2
     for i in gl.static_range(0, len(sums), 4):
         for c in gl.static_range(2):
             inside = 2 * i + c < place.rows - 2 * (place.lane & 3)
