@@ -35,7 +35,8 @@ def layers(model):
         (MIXED, None, 4, 1),
         (CACHE, None, 8, 14),
         (FOLDED, None, 16, 14),
-        ("auto-round-w4a4-moe", None, 4, 11),
+        ("auto-round-w4a4-moe", None, 16, 11),
+        ("auto-round-w4a4-moe", 4, 4, 11),
     ],
 )
 def test_a_checkpoint_gives_the_logits_of_its_dequantized_twin(name, override, bits, count, tmp_path):

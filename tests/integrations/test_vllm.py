@@ -204,7 +204,7 @@ def test_quarks_other_names_for_scales(name, tmp_path):
         assert torch.equal(logits(model), expected)
 
 
-@pytest.mark.parametrize(("name", "bits"), [("compressed-tensors-spinquant-w4a16", 16), ("auto-round-w4a4-moe", 4)])
+@pytest.mark.parametrize(("name", "bits"), [("compressed-tensors-spinquant-w4a16", 16), ("auto-round-w4a4-moe", 16)])
 def test_folded_rotations_and_auto_round(name, bits, tmp_path):
     with loaded(CHECKPOINTS / name) as model:
         stock = twin(CHECKPOINTS / name, tmp_path / "twin", bits)

@@ -19,7 +19,8 @@ from mxfp4_mm.integrations.checkpoints.scheme import (
 )
 
 BLOCKS, LAYERS = "block_name_to_quantize", "extra_config"
-# AutoRound also exports these activations under compressed-tensors' config, whose rule for a scale is ours.
+# AutoRound tunes the weights for activations whose scales are rounded down. Our 4 bits round them otherwise, and are
+# further than 16 bits both from its results and from the original model's.
 PLAIN_MX = "mx_fp", "mx_fp4", "mx_fp4e2m1"
 
 
@@ -61,7 +62,7 @@ def activation_bits(name: str, spec: Config) -> int:
         case 8, _, _:
             return 8
         case 4, True, True if spec.get("act_data_type") in PLAIN_MX:
-            return 4
+            return 16
     found = fields.describe(spec, "act_bits", "act_data_type", "act_group_size", "act_dynamic")
     raise refusal(f"the activations of {name} are {found}{OVERRIDE}")
 
