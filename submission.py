@@ -107,14 +107,7 @@ def shared_rows_gemm(out, a, b, scales, bias, m, row_stride, column_stride, N: t
     sources = sources_of((floats,), b, scales, span, K, PLAN)
     END: tl.constexpr = K if K % (STEPS * PLAN.block_k) else 0
     total, _ = multiply_rows(load_step(sources, k0, END, PLAN), sources, None, bias, span, k0, END, STEPS, PLAN)
-
-    result = in_rows(total.to(out.dtype.element_ty), PLAN)
-    rows, n = indices_of(result)
-    rows, n = m0 + rows, n0 // 32 * 32 + n
-    offsets = (gl.program_id(1) * m + rows if PARTIAL else rows) * N + n
-    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
-    inside = (rows < m) & in_span(n, span)
-    gl.amd.cdna4.buffer_store(result, out, offsets, inside, PLAN.out_cache)
+    store_rows(total, out, m0, m, span, N, PARTIAL, PLAN)
 
 
 @gluon.jit
@@ -122,7 +115,7 @@ def sources_of(a, b, scales, span, K: tl.constexpr, PLAN: tl.constexpr):
     """`span` bounds the tile's columns."""
     SHAPE: tl.constexpr = (PLAN.k_warps, PLAN.slice_k // PLAN.k_warps // 2, PLAN.width)
     codes = b_code_slice(b.to(gl.pointer_type(PLAN.b_type)), span, K, SHAPE, PLAN.sums)
-    return Sources(a, b_scale_slice(scales, span, K, PLAN.width, PLAN.block_k), codes)
+    return Sources(a, b_scale_slice(scales, span, K, PLAN.width, PLAN.block_k), codes, ())
 
 
 @gluon.jit
@@ -161,7 +154,7 @@ def take_step(acc, loaded, sources, k0, following, k1, END: tl.constexpr, PLAN: 
     EARLY: tl.constexpr = len(codes)
     shared: tl.tuple = ()
     for i in gl.static_range(SLICES):
-        shared += (PLAN.share(PLAN.round(a[i], PLAN)),)
+        shared += (PLAN.share(PLAN.round(a[i] + sources.rotation, PLAN)),)
         if i >= EARLY:
             codes += (load_slice(sources.codes, k0 + i * SLICE_K, END, PLAN.b_cache),)
     exponents = unshuffle_scale_tile(runs)
@@ -226,6 +219,17 @@ def load_step(sources, k0, END: tl.constexpr, PLAN: tl.constexpr):
     for i in gl.static_range(0, PLAN.slice_k if PLAN.interleave else PLAN.block_k, PLAN.slice_k):
         codes += (load_slice(sources.codes, k0 + i, END, PLAN.b_cache),)
     return a, runs, codes
+
+
+@gluon.jit
+def store_rows(total, out, m0, m, span, N: tl.constexpr, PARTIAL: tl.constexpr, PLAN: tl.constexpr):
+    result = in_rows(total.to(out.dtype.element_ty), PLAN)
+    rows, n = indices_of(result)
+    rows, n = m0 + rows, span[0] // 32 * 32 + n
+    offsets = (gl.program_id(1) * m + rows if PARTIAL else rows) * N + n
+    # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
+    inside = (rows < m) & in_span(n, span)
+    gl.amd.cdna4.buffer_store(result, out, offsets, inside, PLAN.out_cache)
 
 
 # ---- backends/common/tiles.py
@@ -808,50 +812,6 @@ class TorchPlan(Plan):
         return Schedule((TorchCall(multiply, ("a", *others)),))
 
 
-# ---- backends/common/values.py
-
-@triton.jit
-def scale_values(exponents):
-    bits = exponents.to(tl.uint32) << 23
-    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def decode_nibbles(codes, scales):
-    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales
-
-
-# ---- backends/common/rounding.py
-
-@triton.jit
-def round_tile(tile):
-    x = tile.reshape(tile.numel // 32, 32)
-    exponents = amax_exponents(amax_bits(x))[:, None]
-    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
-    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
-    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
-    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def round_rows(a, out, rows, row_stride, column_stride, K: tl.constexpr, PLAN: tl.constexpr):
-    group, place = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
-    row, column = group // (K // 32), group % (K // 32) * 32 + place
-    x = PLAN.round(tl.load(a + (row * row_stride + column * column_stride), row < rows))
-    if x.dtype != out.dtype.element_ty:
-        x, rest = bfloat16_parts(x)
-        tl.store(out + (rows * K + 32 * group + place), rest, row < rows)
-    tl.store(out + (32 * group + place), x, row < rows)
-
-
-def rounding_schedule(problem, dtype = torch.bfloat16):
-    rows, k, rounding, terms = problem.m // problem.top_k, problem.k, round_tile, 1
-    (row_stride, column_stride), plan = problem.a_strides, as_constexpr(None, round=rounding)
-    arguments = {"rows": rows, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan}
-    launch = Launch(round_rows, (ceil_div(rows * k, 1024),), ("a", "a_rounded"), arguments)
-    return Schedule((launch,), (Scratch("a_rounded", (terms, rows, k), dtype),))
-
-
 # ---- backends/common/reduce.py
 
 def reduce_launch(problem, splits):
@@ -1077,6 +1037,50 @@ def gfx950_plain_plan(problem):
     return replace(plan, split_k=max(1, min(processors // plan.tiles(m, n), k // 512, 16)) if k > 4096 else 1)
 
 
+# ---- backends/common/values.py
+
+@triton.jit
+def scale_values(exponents):
+    bits = exponents.to(tl.uint32) << 23
+    return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode_nibbles(codes, scales):
+    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales
+
+
+# ---- backends/common/rounding.py
+
+@triton.jit
+def round_tile(tile):
+    x = tile.reshape(tile.numel // 32, 32)
+    exponents = amax_exponents(amax_bits(x))[:, None]
+    scaled = x.to(tl.float32) * ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    binade = tl.maximum(scaled.to(tl.uint32, bitcast=True) & 0x7F800000, 0x3F800000)
+    shift = (binade + 0x0B400000).to(tl.float32, bitcast=True)
+    return (((scaled + shift) - shift) * scale_values(exponents)).to(tl.bfloat16).reshape(tile.shape)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def round_rows(a, out, rows, row_stride, column_stride, K: tl.constexpr, PLAN: tl.constexpr):
+    group, place = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    row, column = group // (K // 32), group % (K // 32) * 32 + place
+    x = PLAN.round(tl.load(a + (row * row_stride + column * column_stride), row < rows))
+    if x.dtype != out.dtype.element_ty:
+        x, rest = bfloat16_parts(x)
+        tl.store(out + (rows * K + 32 * group + place), rest, row < rows)
+    tl.store(out + (32 * group + place), x, row < rows)
+
+
+def rounding_schedule(problem, dtype = torch.bfloat16):
+    rows, k, rounding, terms = problem.m // problem.top_k, problem.k, round_tile, 1
+    (row_stride, column_stride), plan = problem.a_strides, as_constexpr(None, round=rounding)
+    arguments = {"rows": rows, "row_stride": row_stride, "column_stride": column_stride, "K": k, "PLAN": plan}
+    launch = Launch(round_rows, (ceil_div(rows * k, 1024),), ("a", "a_rounded"), arguments)
+    return Schedule((launch,), (Scratch("a_rounded", (terms, rows, k), dtype),))
+
+
 # ---- runtime/compat.py
 
 @functools.cache
@@ -1157,6 +1161,7 @@ class Sources(NamedTuple):
     a: tl.tuple
     scales: Slice
     codes: Slice
+    rotation: tl.tuple
 
 
 # ---- backends/gfx950/shared_rows_plan.py
@@ -1173,6 +1178,7 @@ class SharedRowsPlan(Gfx950Plan):
     group_lanes: int = 1
     k_warps: int = 1
     interleave: bool = False
+    rotate_once: bool = False
 
     @property
     def width(self):
@@ -1274,9 +1280,6 @@ def decoded_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
         values = decode_nibbles(groups << 28 - 4 * i, scales).to(tl.uint32, bitcast=True)
         weights = (values >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
         weights, half = weights.reshape(codes.shape[1], codes.shape[0]).trans(), halves[i]
-        if half.dtype == tl.float16:
-            half, rest = bfloat16_parts(half)
-            acc = tl.dot(rest, weights, acc)
         acc = tl.dot(half, weights, acc)
     return acc
 

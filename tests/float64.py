@@ -25,6 +25,11 @@ def rotated(x, rotation):
     return (x.cpu().double().unflatten(-1, (-1, len(rotation))) @ rotation.double()).flatten(-2)
 
 
+def operand(x, rotation, bits):
+    """What a GEMM multiplies."""
+    return rounded(x if rotation is None else rotated(x, rotation).to(x.dtype), bits)
+
+
 def random_weight(n, k, seed):
     """Shuffled codes and scales, and their values."""
     codes, scales = mxfp4_mm.quantize(random_matrix(n, k, seed) * (2 / math.sqrt(k)))
@@ -40,14 +45,15 @@ def random_stack(experts, n, k, seed, dtype):
 class Layer:
     """A mixture of experts with random weights."""
 
-    def __init__(self, experts, hidden, intermediate, gate, dtype=torch.bfloat16, biases=True):
-        self.intermediate, self.gate = intermediate, gate
+    def __init__(self, experts, hidden, intermediate, gate, dtype=torch.bfloat16, biases=True, rotations=(None, None)):
+        self.intermediate, self.gate, self.rotations = intermediate, gate, rotations
         gate_up, self.gate_up = random_stack(experts, 2 * intermediate, hidden, 1000, dtype)
         down, self.down = random_stack(experts, hidden, intermediate, 3000, dtype)
         self.stacks = (*gate_up, *down) if biases else (*gate_up[:2], None, *down[:2], None)
 
     def operands(self, x, ids, weights, device):
-        return ExpertOperands(*(None if each is None else each.to(device) for each in (x, ids, weights, *self.stacks)))
+        tensors = x, ids, weights, *self.stacks, *self.rotations
+        return ExpertOperands(*(None if each is None else each.to(device) for each in tensors))
 
     def expected(self, x, ids, weights, bits):
         """With each GEMM's result rounded to x's dtype."""
@@ -55,11 +61,11 @@ class Layer:
         gate_up_bias, down_bias = self.stacks[2::3]
         for expert in range(len(self.down)):
             tokens, slots = (ids == expert).nonzero(as_tuple=True)
-            both = rounded(x, bits)[tokens] @ self.gate_up[expert].T + (
+            both = operand(x, self.rotations[0], bits)[tokens] @ self.gate_up[expert].T + (
                 0 if gate_up_bias is None else gate_up_bias[expert]
             )
             g, u = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
-            gated = rounded(((u + offset) * g * torch.sigmoid(alpha * g)).to(x.dtype), bits)
+            gated = operand(((u + offset) * g * torch.sigmoid(alpha * g)).to(x.dtype), self.rotations[1], bits)
             result = gated @ self.down[expert].T + (0 if down_bias is None else down_bias[expert])
             total.index_add_(0, tokens, result.to(x.dtype).double() * weights[tokens, slots, None].double())
         return total

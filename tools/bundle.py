@@ -18,8 +18,8 @@ ENTRY_MODULES = ("mxfp4_mm.leaderboard.configs", "mxfp4_mm.upload")
 MARKER = "# Everything below is written by tools/bundle.py. Edit the files that it names, then run it again.\n"
 # The kernels come in this order, each followed by its helpers.
 KERNELS = ("shared_rows_gemm", "reduce_partials", "pipelined_gemm", "quantize_groups", "plain_gemm")
-# The leaderboard's problem has 4-bit activations, one weight and no rotation, so these branches are never taken.
-NEVER = ("problem.experts", "problem.activation_bits != 4", "problem.rotation")
+# The leaderboard's problem has 4-bit activations in bfloat16, one weight and no rotation, so it takes none of these.
+NEVER = ("problem.experts", "problem.activation_bits != 4", "problem.rotation", "half.dtype == tl.float16")
 # What a plan has only to check its options. The upload's plans are fixed, and the package's tests check those.
 CHECKS = ("__post_init__", "require", "require_stages", "widths", "depths")
 # The upload does without this large kernel unless configs.py pins it.

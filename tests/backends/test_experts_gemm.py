@@ -11,6 +11,7 @@ from float64 import Layer, assert_rows_close
 from mxfp4_mm.emulator import emulate
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime import limits
+from mxfp4_mm.runtime.problem import ExpertOperands
 
 E, H, INTERMEDIATE, TOP_K = 5, 288, 96, 3
 with_kernels = pytest.mark.parametrize(
@@ -181,11 +182,11 @@ def test_the_last_expert_of_stacks_over_2_gib(backend):
     layer, x = Layer(1, hidden, intermediate, (math.inf, 1.0, 0.0)), random_matrix(1, hidden, 0)
     call = x, torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1)
     operands = layer.operands(*call, backend.device)
-    stacks = [each.new_empty(experts, *each.shape[1:]) for each in operands[3:]]
-    for stack, last in zip(stacks, operands[3:], strict=True):
+    stacks = [each.new_empty(experts, *each.shape[1:]) for each in operands[3:9]]
+    for stack, last in zip(stacks, operands[3:9], strict=True):
         stack[-1:] = last
     assert stacks[0].numel() > 2**32 and stacks[3].numel() > 2**31
-    operands = operands._make((operands.x, operands.ids + experts - 1, operands.weights, *stacks))
+    operands = ExpertOperands(operands.x, operands.ids + experts - 1, operands.weights, *stacks)
     assert_rows_close(gemm.experts(operands, intermediate, layer.gate, 16), layer.expected(*call, 16), 0.004)
 
 

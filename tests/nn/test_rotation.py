@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from cases import orthogonal, random_matrix
-from float64 import assert_rounded_from, assert_rows_close, rotated, rounded
+from float64 import assert_rounded_from, assert_rows_close, operand, rotated, rounded
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -68,14 +68,11 @@ def experts_and_reference(gate, rotation, bits, device):
     layer = MXFP4Experts.from_packed(*stacks[0], *stacks[1], gate=gate, activation_bits=bits, rotation=rotation)
     up, down = (mxfp4_mm.dequantize(*stack).double() for stack in stacks)
 
-    def operand(x, rotation):
-        return rounded(x if rotation is None else rotated(x, rotation).bfloat16(), bits)
-
     def reference(x, ids, weights):
         first, second = rotation if isinstance(rotation, tuple) else (rotation, rotation)
-        both = torch.einsum("th,tknh->tkn", operand(x, first), up[ids])
+        both = torch.einsum("th,tknh->tkn", operand(x, first, bits), up[ids])
         gated = swiglu(both if isinstance(gate, SwiGLU) else both.bfloat16()).bfloat16()
-        results = torch.einsum("tki,tkhi->tkh", operand(gated, second), down[ids])
+        results = torch.einsum("tki,tkhi->tkh", operand(gated, second, bits), down[ids])
         return (results * (weights * (ids >= 0))[..., None]).sum(1)
 
     return layer.to(device), reference

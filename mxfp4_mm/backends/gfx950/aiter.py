@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.gfx950.dot_scaled import quantize_once_plan
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
 from mxfp4_mm.runtime.problem import Problem
@@ -46,8 +45,6 @@ class AiterPlan(Plan):
     kernel = "aiter"
 
     def prepare(self, problem: Problem) -> Schedule:
-        if problem.rotation:
-            return rotated_first(self.prepare, problem)
         m, n, k = problem.shape
         if not aiter_is_safe(m, n, k):
             raise ValueError(f"aiter's GEMM is not safe for N, K = {n}, {k}: it needs N % 512 == 0 and K % 256 == 0")

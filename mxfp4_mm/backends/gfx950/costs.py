@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
 from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, shared_rows_plan
 from mxfp4_mm.runtime.problem import Problem
@@ -15,6 +17,8 @@ Costs = tuple[tuple[PipelinedPlan, float], ...]
 LAUNCH_US = 2.2  # what a further launch adds, even if it has little to do
 CU_BYTES_PER_US = 46_000  # L1's bytes in flight over the latency of memory
 DISPATCH_US = 0.0037  # for each workgroup of the first round
+ROTATING_LAUNCH_US = 2.6
+ROTATED_PER_US = 1.1e5  # elements of A by a CU, for each product of two terms
 STORED_PER_US = 2.9e6  # elements of the result, by all CUs
 WEIGHT_BYTES = 17 / 32  # of a code and its share of a scale
 
@@ -46,6 +50,22 @@ def fused_choice(problem: Problem) -> tuple[float, SharedRowsPlan]:
     """Chosen for 4 rows or for a power of two from 16 on, as every tile is a kernel to compile."""
     m, n, k = problem.shape
     return best_fused_tile(4 if m <= 4 else max(16, 1 << (m - 1).bit_length()), n, k, problem.gpu.processors)
+
+
+def rotation_choice(problem: Problem, plan: SharedRowsPlan) -> tuple[float, SharedRowsPlan]:
+    """The microseconds that any rotation adds, and the plan with the cheaper place for it."""
+    if not problem.rotation:
+        return 0, plan
+    (m, n, k), bits = problem.shape, problem.activation_bits
+    weights, part = min(m, problem.experts) or 1, plan.steps(k) * plan.block_k
+    workgroups = weights * plan.tiles(ceil_div(m, weights), n) * plan.splits(k)
+    rounds, mfmas = ceil_div(workgroups, problem.gpu.processors), 5 if problem.dtype == torch.float16 else 3
+    in_gemm = rounds * (0.4 + mfmas * plan.block_m * part / ROTATED_PER_US)
+    spared = rounds * min(m / weights, plan.block_m) * part * (16 - bits) / 8 / CU_BYTES_PER_US  # of A's loads
+    once = ROTATING_LAUNCH_US - spared
+    # Taller tiles have no registers to spare, nor have 16-bit experts, which load one tile during another.
+    fits = problem.rotation <= 32 and plan.block_m == 16 and not (bits == 16 and problem.experts and m > problem.top_k)
+    return (in_gemm, plan) if fits and in_gemm < once else (once, replace(plan, rotate_once=True))
 
 
 def pipelined_tile(block_m: int, block_n: int, *, warps: int, stages: int, split_k: int = 1) -> PipelinedPlan:

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from mxfp4_mm.backends.common.plain_gemm import PlainPlan, plain_gemm
-from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.gfx950.convert import quantize_tile
 from mxfp4_mm.backends.gfx950.fence import asm_fence
 from mxfp4_mm.backends.gfx950.options import Gfx950Plan
@@ -43,10 +42,10 @@ class DotScaledPlan(Gfx950Plan, PlainPlan):
         return super().options(problem) | {"matrix_instr_nonkdim": self.mfma, "waves_per_eu": self.waves_per_eu}
 
     def prepare(self, problem: Problem) -> Schedule:
-        if problem.rotation:
-            return rotated_first(self.prepare, problem)
         if problem.activation_bits != 4:
             raise ValueError(f"the dot_scaled kernel takes 4-bit activations, not {problem.activation_bits}")
+        if problem.rotation and not self.quantize_once:
+            return replace(self, quantize_once=True).prepare(problem)
         # Unfenced, LLVM would sink the last MFMAs into a masked store's branch, where they read lanes that are off.
         if not self.quantize_once:
             plan = as_constexpr(self, a_bits=16, multiply=scaled_dot, fence=asm_fence)

@@ -19,16 +19,17 @@ from mxfp4_mm.backends.gfx950.grouped_pipelined import (
     grouped_pipelined_gemm,
 )
 from mxfp4_mm.backends.gfx950.grouped_rows import XCDS, grouped_rows_gemm, one_token_gemm
-from mxfp4_mm.backends.gfx950.modes import MODES, QUANTIZED, QUANTIZERS
+from mxfp4_mm.backends.gfx950.modes import QUANTIZERS, rows_mode
 from mxfp4_mm.backends.gfx950.options import NO_AGPRS
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
+from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
 from mxfp4_mm.backends.gfx950.routing import FEW_PAIRS, FROM_IDS, FROM_SORT, TALLEST
-from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, with_parts
+from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, rotates_in_gemm, with_parts
 from mxfp4_mm.backends.gfx950.sort import GROUPS, sort_and_quantize
 from mxfp4_mm.formats.layouts import shuffled_scales_shape
 from mxfp4_mm.runtime.backend import Gemm
-from mxfp4_mm.runtime.problem import ExpertOperands, Problem
-from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch, as_constexpr, ceil_div
+from mxfp4_mm.runtime.problem import Problem
+from mxfp4_mm.runtime.schedule import Launch, Schedule, Scratch, TorchCall, as_constexpr, ceil_div
 
 SHUFFLED = {"convert": "f32", "shuffle_codes": True, "shuffle_scales": True}
 
@@ -60,30 +61,32 @@ def quantized_scratch(name: str, problem: Problem, plan: Any) -> tuple[Scratch, 
     return Scratch(f"{name}_codes", codes, torch.uint8), Scratch(f"{name}_scales", scales, torch.uint8)
 
 
-def sort_launch(problem: Problem, quantizes: bool) -> Launch:
+def sort_launch(name: str, problem: Problem, quantizes: bool) -> Launch:
     groups = problem.m // problem.top_k * problem.k // 32 if quantizes else 0
-    arguments = {"m": problem.m, "groups": groups, "PLAN": as_constexpr(None, **routing_parts(problem)), "num_warps": 8}
-    grid = (problem.experts + ceil_div(groups, GROUPS.value),)
+    plan = as_constexpr(None, rotation=problem.rotation, **routing_parts(problem))
+    arguments = {"m": problem.m, "groups": groups, "PLAN": plan, "num_warps": 8}
+    grid, tensors = (problem.experts + ceil_div(groups, GROUPS.value),), ("ids", "sort", "x", f"{name}_rotation")
     if quantizes:
-        return Launch(sort_and_quantize, grid, ("ids", "sort", "x", "x_codes", "x_scales"), arguments)
-    return Launch(sort_and_quantize, grid, ("ids", "sort", "x"), arguments | {"x_codes": None, "x_scales": None})
+        return Launch(sort_and_quantize, grid, (*tensors, "x_codes", "x_scales"), arguments)
+    return Launch(sort_and_quantize, grid, tensors, arguments | {"x_codes": None, "x_scales": None})
 
 
-def gather_launch(problem: Problem, block_m: int) -> Launch:
+def gather_launch(name: str, a: str, problem: Problem, block_m: int) -> Launch:
+    parts = routing_parts(problem) | SHUFFLED
     plan = as_constexpr(
-        None, block_m=block_m, warps=4, bits=problem.activation_bits, **routing_parts(problem), **SHUFFLED
+        None, block_m=block_m, warps=4, bits=problem.activation_bits, rotation=problem.rotation, **parts
     )
     grid = (
         most_tiles(problem.m, problem.experts, block_m) * block_m // GATHERED_ROWS.value,
         ceil_div(problem.k, GATHERED_K.value),
     )
     arguments = {"m": problem.m, "K": problem.k, "PLAN": plan, "num_warps": 4}
-    return Launch(gather_and_quantize, grid, ("sort", "x", "x_codes", "x_scales"), arguments)
+    return Launch(gather_and_quantize, grid, ("sort", a, f"{name}_rotation", f"{a}_codes", f"{a}_scales"), arguments)
 
 
-def one_token_launch(problem: Problem, plan: SharedRowsPlan) -> Launch:
+def one_token_launch(problem: Problem, plan: SharedRowsPlan, mode: dict[str, Any]) -> Launch:
     plan = for_one_token(plan, 16 * ceil_div(problem.n, 16 * max(1, problem.gpu.processors // problem.m)), problem.k)
-    constants = with_parts(plan, problem.activation_bits, **MODES[problem.activation_bits], **gemm_parts(problem))
+    constants = with_parts(plan, problem.activation_bits, **mode, **gemm_parts(problem))
     grid = (problem.m * ceil_div(problem.n, plan.block_n),)
     return Launch(one_token_gemm, grid, (), {"STEPS": plan.steps(problem.k), "PLAN": constants})
 
@@ -97,9 +100,9 @@ def for_one_token(plan: SharedRowsPlan, columns: int, k: int) -> SharedRowsPlan:
     )
 
 
-def rows_launch(problem: Problem, plan: SharedRowsPlan, is_sorted: bool) -> Launch:
+def rows_launch(problem: Problem, plan: SharedRowsPlan, mode: dict[str, Any]) -> Launch:
     bits = problem.activation_bits
-    parts = (QUANTIZED if is_sorted and bits < 16 else MODES[bits]) | (FROM_SORT if is_sorted else FROM_IDS)
+    parts = mode | (FROM_SORT if problem.m > FEW_PAIRS.value else FROM_IDS)
     # With one slice to a tile, nothing is in flight while it is multiplied. A second workgroup fills that gap.
     per_cu = 2 if problem.k <= plan.slice_k <= 256 and plan.block_m == 16 and bits < 16 else 1
     workgroups = ceil_div(per_cu * problem.gpu.processors, XCDS.value) * XCDS.value
@@ -114,48 +117,56 @@ def pipelined_launch(problem: Problem, plan: PipelinedPlan) -> Launch:
     return Launch(grouped_pipelined_gemm, grid, (), {"m": problem.m, "steps": plan.steps(problem.k), "PLAN": constants})
 
 
-def rotated_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
-    """Each GEMM as a layer of its own, after any rotation of its input."""
-    layer = Schedule((), ends_scratch(gemms))
-    for name, (problem, plan) in gemms.items():
-        a, out = ends_of(name, gemms).values()
-        if problem.rotation:
-            rotating = rounding_schedule(problem._replace(activation_bits=16), problem.dtype)
-            layer, a = layer.then(renamed(rotating, name, {"a": a})), f"{name}_a_rounded"
-        steps, scratch = gfx950_experts({name: Gemm(problem._replace(rotation=0), plan)}, top_k)
-        names = {each: each for each in (*ExpertOperands._fields, "results", "out")} | {"x": a}
-        names |= {"out": out} if name == "gate_up" else {}
-        layer = layer.then(renamed(Schedule(steps, tuple(s for s in scratch if s.name != "results")), name, names))
-    return layer
+def preparing_steps(name: str, a: str, problem: Problem, plan: Any) -> tuple[Launch | TorchCall, ...]:
+    """The launch that makes a GEMM's A from the floats in `a`. With 16 bits it only rotates them."""
+    if isinstance(plan, PipelinedPlan):
+        return (gather_launch(name, a, problem, plan.block_m),)
+    if problem.activation_bits == 16:
+        schedule = rounding_schedule(problem, problem.dtype)
+    else:
+        schedule = quantize_schedule(problem._replace(m=problem.m // problem.top_k), "f32")
+    names = {"a": a, "a_codes": f"{a}_codes", "a_scales": f"{a}_scales", "a_rounded": f"{a}_rounded"}
+    return renamed(schedule, name, names).steps
 
 
 def gfx950_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
-    """Few pairs need no sort, and each GEMM rounds its own A. With more, A is quantized ahead of its GEMM."""
-    if any(gemm.problem.rotation for gemm in gemms.values()):
-        return rotated_experts(gemms, top_k)
-    first, first_plan = next(iter(gemms.values()))
+    """Few pairs need no sort, and each GEMM rounds its own A. With more, A is quantized ahead of its GEMM.
+
+    The sort does that for x, and the first GEMM for the gate's result. What they cannot do takes a launch of its own.
+    """
+    first_name, (first, first_plan) = next(iter(gemms.items()))
     is_sorted, is_pipelined = first.m > FEW_PAIRS.value, isinstance(first_plan, PipelinedPlan)
-    quantized = {"x", "gated"} if is_sorted and first.activation_bits < 16 else set()
-    launches, scratch = [], [each for each in ends_scratch(gemms) if each.name not in quantized]
+    ahead = is_sorted and first.activation_bits < 16
+    by_sort, by_gemm = ahead and not is_pipelined, ahead and len(gemms) == 2 and not gemms["down"].problem.rotation
+    launches: list[Launch | TorchCall] = []
+    scratch = [each for each in ends_scratch(gemms) if not (by_gemm and each.name == "gated")]
     if is_sorted:
-        launches.append(sort_launch(first, bool(quantized) and not is_pipelined))
+        launches.append(sort_launch(first_name, first, by_sort))
         places = count_bins(first.experts) + first.experts * (first.m + TALLEST.value)
         scratch.append(Scratch("sort", (places,), torch.int32))
     for name, (problem, plan) in gemms.items():
         assert isinstance(plan, PipelinedPlan if is_pipelined else SharedRowsPlan)
         a, out = ends_of(name, gemms).values()
-        if a in quantized:
+        in_gemm = not ahead and isinstance(plan, SharedRowsPlan) and rotates_in_gemm(plan, problem)
+        if not (in_gemm or (by_sort if a == "x" else by_gemm)):
+            launches += preparing_steps(name, a, problem, plan)
+            problem = problem._replace(rotation=0)
+        a_scales = []
+        if not in_gemm and problem.activation_bits < 16:
             scratch += quantized_scratch(a, problem, plan)
+            a, a_scales = f"{a}_codes", [f"{a}_scales"]
+        elif not in_gemm:
+            scratch.append(Scratch(a := f"{a}_rounded", (problem.m // problem.top_k, problem.k), problem.dtype))
+        out, out_scales = ("gated_codes", ["gated_scales"]) if by_gemm and out == "gated" else (out, [])
+        tensors = ["sort" if is_sorted else "ids", a, f"{name}_b", f"{name}_scales", out, f"{name}_bias"]
         if isinstance(plan, PipelinedPlan):
-            launches += [gather_launch(problem, plan.block_m)] if a == "x" else []
             kernel, grid, _, arguments = pipelined_launch(problem, plan)
-        elif problem.m == top_k:
-            kernel, grid, _, arguments = one_token_launch(problem, plan)
         else:
-            kernel, grid, _, arguments = rows_launch(problem, plan, is_sorted)
-        a_name, out_name = (f"{each}_codes" if each in quantized else each for each in (a, out))
-        tensors = ["sort" if is_sorted else "ids", a_name, f"{name}_b", f"{name}_scales", out_name, f"{name}_bias"]
-        tensors += [f"{each}_scales" for each in (a, out) if each in quantized]
+            mode = rows_mode(problem.activation_bits, bool(a_scales), problem.rotation)
+            launch = one_token_launch(problem, plan, mode) if problem.m == top_k else rows_launch(problem, plan, mode)
+            kernel, grid, _, arguments = launch
+            tensors.append(f"{name}_rotation")
+        tensors += a_scales + out_scales
         absent = {each: None for each in kernel.arg_names[len(tensors) :] if each in ("a_scales", "out_scales")}
         common = {"N": problem.n, "K": problem.k, "num_warps": plan.warps, "waves_per_eu": 2} | NO_AGPRS
         launches.append(Launch(kernel, grid, tuple(tensors), absent | common | arguments))

@@ -11,6 +11,7 @@ from mxfp4_mm.backends.gfx950.grouped_rows import Tile, divide_up, gated, pairs_
 from mxfp4_mm.backends.gfx950.lanes import quantizing_layout, tile_indices
 from mxfp4_mm.backends.gfx950.pipelined import multiply_tile
 from mxfp4_mm.backends.gfx950.quantize_once import store_quantized
+from mxfp4_mm.backends.gfx950.rotation import load_rotation, rotate_tile, rotating_layout, rotation_terms
 from mxfp4_mm.backends.gfx950.routing import begin_with_sort, find_in_sort, sorted_places
 
 GATHERED_ROWS, GATHERED_K = tl.constexpr(32), tl.constexpr(1024)  # by a workgroup: four blocks of shuffled scales
@@ -20,19 +21,21 @@ GATHERED_ROWS, GATHERED_K = tl.constexpr(32), tl.constexpr(1024)  # by a workgro
 def gather_and_quantize(
     sort: tl.tensor,
     x: tl.tensor,
+    rotation: tl.tensor,
     a_codes: tl.tensor,
     a_scales: tl.tensor,
     m: tl.tensor,
     K: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """Writes the rows of x in the tiles' order, with zeros for spare rows."""
+    """Writes the rows of x, after any rotation, in the tiles' order, with zeros for spare rows."""
     tiles, routes = begin_with_sort(sort, m, PLAN)
     m0 = gl.program_id(0) * GATHERED_ROWS
     if m0 >= tiles * PLAN.block_m:
         return
-    LAYOUT: tl.constexpr = quantizing_layout(PLAN.warps, 256, 2, False)
-    row, k = tile_indices(GATHERED_ROWS, 256, LAYOUT)
+    USUAL: tl.constexpr = quantizing_layout(PLAN.warps, 256, 2, False)
+    row, k = tile_indices(GATHERED_ROWS, 256, rotating_layout(PLAN.warps, GATHERED_ROWS, 256, PLAN.rotation, USUAL))
+    matrix = load_rotation(rotation, PLAN.rotation)
     _, pairs = sorted_places(routes, m0 // PLAN.block_m, PLAN)
     pairs = gl.load(pairs + m0 % PLAN.block_m + row)
     starts = (pairs.to(gl.uint32) // PLAN.top_k).to(gl.int32) * K
@@ -40,8 +43,10 @@ def gather_and_quantize(
     blocks: tl.tuple = ()
     for i in gl.static_range(0, GATHERED_K, 256):
         blocks += (gl.amd.cdna4.buffer_load(x, starts + k0 + i + k, (pairs >= 0) & (k0 + i + k < K)),)
+    terms = rotation_terms(matrix)
     for i in gl.static_range(len(blocks)):
-        store_quantized(asm_fence(blocks[i]), a_codes, a_scales, m0, m0 + GATHERED_ROWS, k0 + 256 * i, K, PLAN)
+        block = rotate_tile(asm_fence(blocks[i]), terms)
+        store_quantized(block, a_codes, a_scales, m0, m0 + GATHERED_ROWS, k0 + 256 * i, K, PLAN)
 
 
 @gluon.jit(do_not_specialize=["m", "steps"])

@@ -13,6 +13,8 @@ from mxfp4_mm.backends.common.experts import apply_gate
 from mxfp4_mm.backends.common.groups import split_pairs
 from mxfp4_mm.backends.gfx950.epilogue import along_rows, in_rows, through_lds
 from mxfp4_mm.backends.gfx950.lanes import Slice, in_span, indices_of, quantizing_layout
+from mxfp4_mm.backends.gfx950.rotated_rows import with_rotation
+from mxfp4_mm.backends.gfx950.rotation import load_rotation, rotating_layout, rotation_terms
 from mxfp4_mm.backends.gfx950.shared_rows import Sources, load_step, multiply_rows, sources_of
 
 XCDS = tl.constexpr(8)
@@ -60,7 +62,8 @@ def gathered(
 @gluon.jit
 def gather_a(a: tl.tensor, a_scales: tl.tensor, pairs: gl.base_value, K: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
     if a_scales is None:
-        FLOATS: tl.constexpr = quantizing_layout(PLAN.warps, PLAN.slice_k, PLAN.group_lanes, False)
+        USUAL: tl.constexpr = quantizing_layout(PLAN.warps, PLAN.slice_k, PLAN.group_lanes, False)
+        FLOATS: tl.constexpr = rotating_layout(PLAN.warps, PLAN.block_m, PLAN.slice_k, PLAN.rotation, USUAL)
         slices: tl.tuple = (gathered(a, pairs, K, 32, FLOATS, PLAN),)
     else:
         CODES: tl.constexpr = along_rows(PLAN.warps, PLAN.slice_k * PLAN.bits // 8, 16)
@@ -165,6 +168,7 @@ def grouped_rows_gemm(
     scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
+    rotation: tl.tensor,
     a_scales: tl.tensor,
     out_scales: tl.tensor,
     m: tl.tensor,
@@ -174,6 +178,7 @@ def grouped_rows_gemm(
     PLAN: tl.constexpr,
 ) -> None:
     """`routing` is the ids, or the sort's result. With `a_scales` or `out_scales`, `a` or `out` holds codes."""
+    matrix = load_rotation(rotation, PLAN.rotation)
     tiles, routes = PLAN.begin(routing, m, PLAN)
     width = tile_width(tiles, N, 16 if out_scales is None else 64, PLAN)  # 64 columns give a group of gated ones.
     places = tiles * divide_up(N, width.to(gl.uint32)).to(gl.int32)
@@ -189,10 +194,11 @@ def grouped_rows_gemm(
     tile = find_tile(routes, first, end, width, N, PLAN)
     upcoming = find_tile(routes, first + STRIDE, end, width, N, PLAN)
     loaded = load_step(tile_sources(tile, pairs_lds(tile), tensors, a_scales, N, K, PLAN), 0, END, PLAN)
+    terms = rotation_terms(matrix)
     for place in range(first, end, STRIDE):
         later = find_tile(routes, place + 2 * STRIDE, end, width, N, PLAN)
         pairs, next_pairs, span = pairs_lds(tile), pairs_lds(upcoming), tile.span
-        sources = tile_sources(tile, pairs, tensors, a_scales, N, K, PLAN)
+        sources = with_rotation(tile_sources(tile, pairs, tensors, a_scales, N, K, PLAN), terms)
         following = tile_sources(upcoming, next_pairs, tensors, a_scales, N, K, PLAN)
         own_bias = None if bias is None else bias + tile.expert.to(gl.int64) * N
         total, loaded = multiply_rows(loaded, sources, following, own_bias, span, gl.to_tensor(0), END, STEPS, PLAN)
@@ -208,6 +214,8 @@ def one_token_gemm(
     scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
+    rotation: tl.tensor,
+    a_scales: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     STEPS: tl.constexpr,
@@ -216,14 +224,15 @@ def one_token_gemm(
     """Each slot is a row of tiles, so there is nothing to count, and a workgroup takes one tile."""
     ACROSS: tl.constexpr = (N + PLAN.block_n - 1) // PLAN.block_n
     slot, n0 = gl.program_id(0) // ACROSS, gl.program_id(0) % ACROSS * PLAN.block_n
-    expert = gl.load(ids + slot)
+    expert, matrix = gl.load(ids + slot), load_rotation(rotation, PLAN.rotation)
     # With no expert the tile has no columns. A branch would keep the work on addresses from overlapping that load.
     named = (expert >= 0) & (expert < PLAN.experts)
     span = n0, gl.where(named, gl.minimum(n0 + PLAN.block_n, N), 0)
     tile = Tile(gl.where(named, expert, 0).to(gl.int32), span, slot)
     END: tl.constexpr = K if K % (STEPS * PLAN.block_k) else 0
-    sources = tile_sources(tile, slot, (a, b, scales), None, N, K, PLAN)
+    sources = tile_sources(tile, slot, (a, b, scales), a_scales, N, K, PLAN)
     loaded = load_step(sources, 0, END, PLAN)
+    sources = with_rotation(sources, rotation_terms(matrix))
     own_bias = None if bias is None else bias + tile.expert.to(gl.int64) * N
     total, _ = multiply_rows(loaded, sources, None, own_bias, span, gl.to_tensor(0), END, STEPS, PLAN)
     store_tile(total, out, None, slot, span, N, PLAN)

@@ -12,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
-from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.common.shuffle import code_offset, scale_offset, unshuffle_code_tile, unshuffle_scale_tile
 from mxfp4_mm.backends.common.tiles import TiledPlan, load_bias, result_offsets, tile_origin
 from mxfp4_mm.backends.gfx950.epilogue import through_lds
@@ -241,8 +240,6 @@ class PipelinedPlan(TiledPlan):
         return sizes | {"PARTIAL": False, "PLAN": plan, "num_warps": self.warps, "waves_per_eu": 2} | NO_AGPRS
 
     def prepare(self, problem: Problem) -> Schedule:
-        if problem.rotation:
-            return rotated_first(self.prepare, problem)
         if problem.activation_bits != 4:
             if problem.activation_bits != 8:
                 raise ValueError("the pipelined kernel takes 4- or 8-bit activations, not 16")

@@ -2,7 +2,7 @@
 
 from mxfp4_mm.backends.gfx950.aiter import AiterPlan, aiter_can_run, aiter_gemm
 from mxfp4_mm.backends.gfx950.candidates import gfx950_candidates
-from mxfp4_mm.backends.gfx950.costs import fused_choice, pipelined_choice
+from mxfp4_mm.backends.gfx950.costs import fused_choice, pipelined_choice, rotation_choice
 from mxfp4_mm.backends.gfx950.dot_scaled import DotScaledPlan, gfx950_plain_plan, quantize_once_plan
 from mxfp4_mm.backends.gfx950.experts import gfx950_experts
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
@@ -26,17 +26,22 @@ def is_leaderboards(problem: Problem) -> bool:
     return problem.activation_bits == 4 and not problem.experts
 
 
+def with_rotation_placed(problem: Problem, plan: Plan) -> Plan:
+    return rotation_choice(problem, plan)[1] if isinstance(plan, SharedRowsPlan) else plan
+
+
 def gfx950_heuristic(problem: Problem) -> Plan:
     (m, n, _), bits = problem.shape, problem.activation_bits
     if problem.experts:
-        return grouped_heuristic(problem)
+        return with_rotation_placed(problem, grouped_heuristic(problem))
     if bits == 4 and (GFX950_USE_PLAIN or m <= 16 or (min(m, n) > 256 and aiter_can_run(problem))):
-        return leaderboard_heuristic(problem)
+        return with_rotation_placed(problem, leaderboard_heuristic(problem))
     fused_us, fused = fused_choice(problem) if bits == 4 else float_choice(problem)
+    rotation_us, fused = rotation_choice(problem, fused)
     if bits == 16 or m <= 16:
         return fused
     pipelined_us, pipelined = pipelined_choice(problem)
-    return fused if fused_us <= pipelined_us else pipelined
+    return fused if fused_us + rotation_us <= pipelined_us else pipelined
 
 
 GFX950_BACKEND = Backend(

@@ -57,6 +57,7 @@ class Sources(NamedTuple):
     a: tl.tuple  # of Slices: floats, or codes and scales
     scales: Slice
     codes: Slice
+    rotation: tl.tuple  # its terms, if A is rotated here
 
 
 @gluon.jit
@@ -66,7 +67,7 @@ def sources_of(
     """`span` bounds the tile's columns."""
     SHAPE: tl.constexpr = (PLAN.k_warps, PLAN.slice_k // PLAN.k_warps // 2, PLAN.width)
     codes = b_code_slice(b.to(gl.pointer_type(PLAN.b_type)), span, K, SHAPE, PLAN.sums)
-    return Sources(a, b_scale_slice(scales, span, K, PLAN.width, PLAN.block_k), codes)
+    return Sources(a, b_scale_slice(scales, span, K, PLAN.width, PLAN.block_k), codes, ())
 
 
 @gluon.jit
@@ -119,7 +120,7 @@ def take_step(
     EARLY: tl.constexpr = len(codes)
     shared: tl.tuple = ()
     for i in gl.static_range(SLICES):
-        shared += (PLAN.share(PLAN.round(a[i], PLAN)),)
+        shared += (PLAN.share(PLAN.round(a[i] + sources.rotation, PLAN)),)
         if i >= EARLY:
             codes += (load_slice(sources.codes, k0 + i * SLICE_K, END, PLAN.b_cache),)
     exponents = unshuffle_scale_tile(runs)
@@ -199,10 +200,23 @@ def shared_rows_gemm(
     sources = sources_of((floats,), b, scales, span, K, PLAN)
     END: tl.constexpr = K if K % (STEPS * PLAN.block_k) else 0
     total, _ = multiply_rows(load_step(sources, k0, END, PLAN), sources, None, bias, span, k0, END, STEPS, PLAN)
+    store_rows(total, out, m0, m, span, N, PARTIAL, PLAN)
 
+
+@gluon.jit
+def store_rows(
+    total: tl.tensor,
+    out: tl.tensor,
+    m0: tl.tensor,
+    m: tl.tensor,
+    span: tl.tuple,
+    N: tl.constexpr,
+    PARTIAL: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
     result = in_rows(total.to(out.dtype.element_ty), PLAN)
     rows, n = indices_of(result)
-    rows, n = m0 + rows, n0 // 32 * 32 + n
+    rows, n = m0 + rows, span[0] // 32 * 32 + n
     offsets = (gl.program_id(1) * m + rows if PARTIAL else rows) * N + n
     # A buffer store masks by address, so there is no branch for LLVM to sink the MFMAs into.
     inside = (rows < m) & in_span(n, span)

@@ -7,8 +7,10 @@ from typing import Any
 from mxfp4_mm.backends.common.rounding import rotated_first
 from mxfp4_mm.backends.common.rows import copy_rows
 from mxfp4_mm.backends.gfx950.lanes import mfma_layout
-from mxfp4_mm.backends.gfx950.modes import MODES
+from mxfp4_mm.backends.gfx950.modes import MODES, rows_mode
 from mxfp4_mm.backends.gfx950.options import NO_AGPRS, Gfx950Plan
+from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
+from mxfp4_mm.backends.gfx950.rotated_rows import rotated_rows_gemm
 from mxfp4_mm.backends.gfx950.scaled import MXFP4
 from mxfp4_mm.backends.gfx950.shared_rows import shared_rows_gemm
 from mxfp4_mm.runtime.problem import Problem
@@ -31,12 +33,14 @@ class SharedRowsPlan(Gfx950Plan):
     group_lanes: int = 1  # Lanes to a group of A while it is quantized. With 2 or 4, its loads are coalesced.
     k_warps: int = 1  # Waves along K. The rest split N.
     interleave: bool = False  # Issue B's loads between the slices of A's quantizing, not all before it.
+    rotate_once: bool = False  # A first launch applies any rotation, which each workgroup would otherwise do.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("block_m", (16, 32, 64, 128))
         self.require("group_lanes", (1, 2, 4))
         self.require("interleave", (False, True))
+        self.require("rotate_once", (False, True))
         self.require("paced", (False, True))
         most_across = self.width // self.mfma  # Whole MFMAs for every wave.
         self.require("k_warps", [parts for parts in (1, 2, 4, 8) if parts <= self.warps <= parts * most_across])
@@ -56,10 +60,10 @@ class SharedRowsPlan(Gfx950Plan):
         return options | NO_AGPRS | {"PLAN": with_parts(self, problem.activation_bits, **mode)}
 
     def prepare(self, problem: Problem) -> Schedule:
-        if problem.rotation:
-            return rotated_first(self.prepare, problem)
         row_stride, column_stride = problem.a_strides
         vectors = column_stride == 1 and row_stride % 16 == 0 and problem.aligned
+        if problem.rotation:
+            return rotated_schedule(self, problem, vectors and rotates_in_gemm(self, problem))
         if (
             problem.activation_bits != 4 and self.block_m >= 64 and not vectors
         ):  # A copy costs less than every tile's slow loads.
@@ -67,6 +71,22 @@ class SharedRowsPlan(Gfx950Plan):
             gemm = self.schedule(shared_rows_gemm, problem._replace(strides=None), ("a_rows", "b", "scales"))
             return Schedule((TorchCall(copy_rows, ("a", "a_rows")),), (rows,)).then(gemm)
         return (self if vectors else with_least_a(self)).schedule(shared_rows_gemm, problem, ("a", "b", "scales"))
+
+
+def rotates_in_gemm(plan: SharedRowsPlan, problem: Problem) -> bool:
+    """Whether any rotation is left to the GEMM. One above 32 would not fit in its registers."""
+    return not problem.rotation or (problem.rotation <= 32 and not plan.rotate_once)
+
+
+def rotated_schedule(plan: SharedRowsPlan, problem: Problem, in_gemm: bool) -> Schedule:
+    """If not in the GEMM, A is rotated by a first launch, which also quantizes it."""
+    bits, before, inputs = problem.activation_bits, Schedule(()), ("a", "b", "scales", "scales", "rotation")
+    if not in_gemm:
+        if bits == 16:
+            return rotated_first(plan.prepare, problem)
+        before, inputs = quantize_schedule(problem, plan.convert), ("a_codes", "b", "scales", "a_scales", "rotation")
+    constants = with_parts(plan, bits, **rows_mode(bits, not in_gemm, problem.rotation))
+    return before.then(plan.schedule(rotated_rows_gemm, problem, inputs, PLAN=constants))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.gfx950.lanes import indices_of, tile_indices
+from mxfp4_mm.backends.gfx950.rotation import load_rotation, rotate_tile, rotating_layout, rotation_terms
 from mxfp4_mm.backends.gfx950.routing import TALLEST, add
 
 GROUPS = tl.constexpr(256)  # that a workgroup quantizes
@@ -34,20 +35,23 @@ def sort_and_quantize(
     ids: tl.tensor,
     sort: tl.tensor,
     x: tl.tensor,
+    rotation: tl.tensor,
     x_codes: tl.tensor,
     x_scales: tl.tensor,
     m: tl.tensor,
     groups: tl.tensor,
     PLAN: tl.constexpr,
 ) -> None:
-    """A workgroup for each expert sorts. Any others quantize x, once for all of a token's experts."""
+    """A workgroup for each expert sorts. Any others rotate and quantize x, once for all of a token's experts."""
     if gl.program_id(0) < PLAN.experts:
         sort_expert(ids, sort, gl.program_id(0), m, PLAN.bins)
     elif x_codes is not None:
         first = (gl.program_id(0) - PLAN.experts) * GROUPS
-        group, k = tile_indices(GROUPS, 32, gl.BlockedLayout([1, 16], [32, 2], [gl.num_warps(), 1], [1, 0]))
+        USUAL: tl.constexpr = gl.BlockedLayout([1, 16], [32, 2], [gl.num_warps(), 1], [1, 0])
+        group, k = tile_indices(GROUPS, 32, rotating_layout(gl.num_warps(), GROUPS, 32, PLAN.rotation, USUAL))
+        matrix = load_rotation(rotation, PLAN.rotation)
         floats = gl.amd.cdna4.buffer_load(x, (first + group) * 32 + k, first + group < groups)
-        codes, exponents = PLAN.quantize(floats, "f32", gl.num_warps())
+        codes, exponents = PLAN.quantize(rotate_tile(floats, rotation_terms(matrix)), "f32", gl.num_warps())
         group, byte = indices_of(codes)
         gl.amd.cdna4.buffer_store(codes, x_codes, (first + group) * codes.shape[1] + byte, first + group < groups)
         group, _ = indices_of(exponents)

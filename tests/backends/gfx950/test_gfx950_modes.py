@@ -9,7 +9,7 @@ import pytest
 import torch
 import triton
 from cases import MI355X, random_matrix
-from float64 import Layer, assert_rounded_from, assert_rows_close, random_weight, rounded
+from float64 import Layer, assert_rounded_from, assert_rows_close, operand, random_weight
 
 import mxfp4_mm
 from mxfp4_mm.backends import backend_for
@@ -21,6 +21,7 @@ from mxfp4_mm.cli.inspect_experts import LAYERS, Case
 from mxfp4_mm.emulator import emulate, estimate_call
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.runtime.problem import Operands, Problem
+from mxfp4_mm.runtime.schedule import ceil_div
 
 choose = backend_for("gfx950").choose
 GATE = 7, 1.702, 1
@@ -45,13 +46,13 @@ def assert_on_the_hardware(launches, bits):
     assert not [launch.name for launch in launches if launch.spills]
 
 
-def check_a_dense_call(plan, bits, dtype, k, view=lambda a: a):
+def check_a_dense_call(plan, bits, dtype, k, view=lambda a: a, rotation=None):
     m, n = plan.block_m + 3, 296
     a, bias = random_matrix(m, k, 0, dtype=dtype), random_matrix(1, 320, 2, dtype=dtype)[0, :n]
     b, scales, values = random_weight(n, k, 1)
     with emulate() as launches:
-        output = gemm(Operands(view(a), b, scales, bias), n, bits, plan)
-    assert_rounded_from(output, rounded(a, bits) @ values.T + bias)
+        output = gemm(Operands(view(a), b, scales, bias, rotation), n, bits, plan)
+    assert_rounded_from(output, operand(a, rotation, bits) @ values.T + bias)
     assert_on_the_hardware(launches, bits)
     return launches
 
@@ -77,6 +78,36 @@ def test_every_tile_of_a_dense_call(mode, block_m, block_n):
 def test_every_pipelined_tile_with_8_bits(index):
     launches = check_a_dense_call(PIPELINED_COSTS_8[index][0], 8, torch.bfloat16, 2336)
     assert launches[1].same_step_waits == 0
+
+
+def signed_shuffle(size):
+    """A rotation that is not symmetric, and whose products are exact."""
+    order = torch.randperm(size, generator=torch.Generator().manual_seed(0))
+    return torch.eye(size)[order] * torch.tensor([1.0, -2.0]).repeat(size // 2)
+
+
+ROTATED_TILES = [(*tile, place) for tile in DENSE_TILES for place in ("once", "gemm")[: 1 + (tile[1] == 16)]]
+
+
+@slow_but(("4-32-48-once",), ("mode", "block_m", "block_n", "place"), ROTATED_TILES)
+def test_every_tile_takes_a_rotation(mode, block_m, block_n, place):
+    (bits, dtype), k = MODES[mode], 4064  # Two parts, the second of them ragged.
+    in_lds = lds_bytes_an_element(Problem(1, 1, k, MI355X, dtype, activation_bits=bits))
+    plan = shared_rows_plan(block_m, block_n, k, 2) if bits == 4 else float_plan(block_m, block_n, 2, k, bits, in_lds)
+    plan = replace(plan, rotate_once=place == "once")
+    assert len(check_a_dense_call(plan, bits, dtype, k, rotation=signed_shuffle(32))) == 2 + plan.rotate_once
+
+
+@slow_but(("dot_scaled",), ("kernel",), [("dot_scaled",), ("pipelined",)])
+def test_the_other_kernels_take_a_rotation(monkeypatch, request, kernel):
+    """On a GPU of 2 CUs, where a workgroup of the quantizer takes four tiles."""
+    site = gemm.site
+    monkeypatch.setattr(gemm, "site", lambda *where: site(*where)._replace(gpu=MI355X._replace(processors=2)))
+    gemm.forget()
+    request.addfinalizer(gemm.forget)
+    plan = gfx950_plain_plan(Problem(8, 296, 3520, MI355X)) if kernel == "dot_scaled" else PIPELINED_COSTS_8[3][0]
+    first, _ = check_a_dense_call(plan, 4, torch.bfloat16, 3520, rotation=signed_shuffle(64))
+    assert first.name == "rotate_and_quantize" and first.workgroups == 4 * ceil_div(plan.block_m + 3, 32)
 
 
 def test_many_rows_of_a_transposed_a_are_copied():
@@ -180,8 +211,8 @@ def estimate(call):
     return estimate_call(launches)
 
 
-def dense_estimate(m, n, k, bits):
-    layer = mxfp4_mm.MXFP4Linear(k, n, bias=False, activation_bits=bits)
+def dense_estimate(m, n, k, bits, rotation=None):
+    layer = mxfp4_mm.MXFP4Linear(k, n, bias=False, activation_bits=bits, rotation=rotation)
     return estimate(functools.partial(layer, torch.zeros(m, k, dtype=torch.bfloat16)))
 
 
@@ -231,3 +262,12 @@ def test_few_rows_cost_about_the_same_in_every_mode(shape):
 def test_many_rows_keep_the_matrix_units_busy(bits, petaflops):
     shape = 2048, 4096, 4096
     assert 2 * math.prod(shape) / dense_estimate(*shape, bits) / 1e9 >= petaflops
+
+
+@pytest.mark.slow
+@as_documented
+@pytest.mark.parametrize(
+    ("shape", "most"), [((4, 2880, 512), 0.5), ((1, 8192, 8192), 2.7), ((16, 4096, 4096), 1), ((2048, 4096, 4096), 1)]
+)
+def test_a_rotation_of_32_adds_few_microseconds(shape, most):
+    assert dense_estimate(*shape, 4, torch.zeros(32, 32)) <= dense_estimate(*shape, 4) + most
