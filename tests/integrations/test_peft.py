@@ -144,6 +144,15 @@ def test_the_stand_ins_that_a_regex_sees_disturb_nothing(tmp_path):
     assert sum("experts" in key for key in saved) == 8 and all(tensor.any() for tensor in saved.values())
 
 
+def test_a_model_that_lists_stand_ins_compiles_in_one_graph():
+    """Many models ask for their dtype as they run, which goes through `named_parameters`."""
+    model = twins("mixtral")[0]
+    torch.compiler.reset()
+    run = torch.compile(lambda: model(TOKENS).logits.to(model.device, model.dtype), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        assert torch.equal(run().float(), logits(model))
+
+
 def test_two_active_adapters_on_experts_are_refused():
     model = adapted(twins("gpt_oss")[0], **CASES["gpt-oss"][1])
     model.add_adapter("second", peft.LoraConfig(r=4, **CASES["gpt-oss"][1]))

@@ -21,6 +21,11 @@ class Method:
         self.function, self.kind, self.attributes = function, type(model), attributes
         self.model = weakref.ref(model, lambda _: attributes.pop(function.__name__, None))
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """torch.compile reads this of `named_parameters`, as of a bound method."""
+        return self.function
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = object.__new__(self.kind)
         vars(model).update(self.attributes)
