@@ -81,7 +81,7 @@ class Source:
     def weight_files(self) -> list[str]:
         def fetch(*names: str) -> None:
             if not Path(self.name).exists():
-                snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(names))
+                download(self.name, self.folder, *names)
 
         for whole, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
             fetch(whole, index)
@@ -106,8 +106,13 @@ def download_small_files(name: str) -> Path:
         folder = Path(snapshot_download(name, ignore_patterns=[*WEIGHTS, SUBFOLDERS]))
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise ValueError(f"{name} is neither a folder nor a model on the hub that you may read") from error
-    snapshot_download(name, revision=folder.name, allow_patterns=f"{CHAT_TEMPLATE_DIR}/*")
+    download(name, folder, f"{CHAT_TEMPLATE_DIR}/*")
     return folder
+
+
+def download(name: str, folder: Path, *patterns: str) -> None:
+    """Those of the files that exist. With the config among them, the hub does not warn that there are none."""
+    snapshot_download(name, revision=folder.name, allow_patterns=[CONFIG_NAME, *patterns])
 
 
 def shards_in(index: Path) -> list[str]:
