@@ -117,6 +117,11 @@ class Config:
         return 4 * self.block_m * self.block_n
 
     @property
+    def is_small(self) -> bool:
+        """The tile leaves its consumers many registers."""
+        return self.block_m <= 64 and self.warpgroups <= 2
+
+    @property
     def step_unit(self) -> int:
         """K is shared out in multiples of this many steps. With 8 bits every plan must promote at the same places."""
         return PROMOTION_K.value // self.stage_k if self.bits == 8 else 1
@@ -138,7 +143,9 @@ class Config:
         if self.warpgroups == 1:
             return Registers(255, 255, 255)
         # A block that leaves registers free can start beside the launch before it.
-        at_launch = 96 if not gathers and rows <= (64 if self.warpgroups == 2 else 32) else 128
+        at_launch = (
+            96 if not gathers and rows <= (64 if self.warpgroups == 2 and self.routing != "sorted" else 32) else 128
+        )
         if gathers:  # The producer keeps an address for each 16 rows.
             producer = 40 if rows <= 64 else 56 if self.warpgroups == 3 else 72
         elif self.warpgroups == 3:

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.config import PROMOTION_K
+from mxfp4_mm.backends.hopper.config import PROMOTION_K, Constexprs
 from mxfp4_mm.backends.hopper.exact import first_row_is_nan
 from mxfp4_mm.backends.hopper.fragments import (
     Codes,
@@ -44,11 +44,24 @@ class Cursor(NamedTuple):
 
 
 @gluon.constexpr_function
-def batch_groups(rows: int, block_m: int, stage_k: int, bits: int) -> int:
-    """The groups of 32 of K that are decoded and multiplied together, in the loop for `rows` of a tile."""
-    if rows < block_m:
-        return min(stage_k // 32, 2 if bits == 16 or rows > 128 else 4)
-    return 2 if stage_k == 256 and rows <= 64 else 1
+def pending_batches(rows: int, config: Constexprs) -> int:
+    """That may still run during a decode, in the loop for `rows` of a tile. ptxas never frees their registers."""
+    return int(rows == config.block_m or bool(config.is_small))
+
+
+@gluon.constexpr_function
+def batch_groups(rows: int, config: Constexprs) -> int:
+    """The groups of 32 of K that are decoded and multiplied together."""
+    if not pending_batches(rows, config):
+        return min(config.stage_k.value // 32, 2 if config.bits == 16 or rows > 128 else 4)
+    return 2 if config.stage_k == 256 and rows <= 64 else 1
+
+
+@gluon.constexpr_function
+def fewer_rows(rows: int, config: Constexprs) -> int:
+    """Those of the next shorter loop, or 0. With few rows, wgmma's time adds to the decode's, so the steps are small."""
+    step = 8 if config.is_small and config.block_m <= 32 else 16 if config.is_small or rows <= 32 else 32
+    return (rows - 1) // step * step
 
 
 @gluon.jit
@@ -79,9 +92,8 @@ def multiply_stage(
     `held` is the stage that wgmmas may still be reading, or -1.
     """
     GROUPS: tl.constexpr = config.stage_k // 32
-    BATCH: tl.constexpr = batch_groups(2 * len(sums), config.block_m, config.stage_k, config.bits)
-    # Batches that may still run during a decode. ptxas never frees their registers, so only a full tile has any.
-    PENDING: tl.constexpr = 1 if 2 * len(sums) == config.block_m else 0
+    BATCH: tl.constexpr = batch_groups(2 * len(sums), config)
+    PENDING: tl.constexpr = pending_batches(2 * len(sums), config)
     LOADED: tl.constexpr = len(cursor.loaded) // 2
     reader, stage, scales, loaded = cursor
     at = stage * config.smem.stage_bytes
@@ -109,7 +121,7 @@ def open_cursor(
     """Loads the first batch of a full stage."""
     at = reader.stage * config.smem.stage_bytes
     scales = stage_scales(decoder, at, k, steps.first, config)
-    BATCH: tl.constexpr = batch_groups(ROWS, config.block_m, config.stage_k, config.bits)
+    BATCH: tl.constexpr = batch_groups(ROWS, config)
     LOADED: tl.constexpr = BATCH if config.source == "gathered" else min(config.stage_k // 32, 4)
     return Cursor(reader, reader.stage, scales, load_codes(decoder, at, scales, 0, LOADED, config))
 
@@ -186,8 +198,8 @@ def multiply_valid_rows(
     config: tl.constexpr,
 ) -> tuple[Sums, Reader, tl.tensor]:
     """An expert's last tile is part empty. wgmma's size is compiled in, so there is a loop for each of several."""
-    FEWER: tl.constexpr = (ROWS - 1) // 32 * 32 if ROWS > 32 else 16
-    if config.routing == "sorted" and ROWS > 16 and not config.splits and place.rows <= FEWER:
+    FEWER: tl.constexpr = fewer_rows(ROWS, config)
+    if config.routing == "sorted" and FEWER > 0 and not config.splits and place.rows <= FEWER:
         result = multiply_valid_rows(shared, reader, decoder, steps, place, work, FEWER, config)
     else:
         result = multiply_rows(shared, reader, decoder, steps, place, work, ROWS, config)

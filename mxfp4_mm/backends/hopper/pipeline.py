@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, FREE_MBARRIER, WARPGROUP_BARRIER
-from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_arrive_once, mbarrier_init, mbarrier_wait
+from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_arrive, mbarrier_init, mbarrier_wait
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Place, Work
 from mxfp4_mm.backends.nvidia.ptx import in_any_thread
@@ -56,12 +56,12 @@ def in_any_of_warpgroup(condition: tl.tensor, place: Place) -> tl.tensor:
 def set_up_mbarriers(shared: tl.tensor, thread: tl.tensor, config: tl.constexpr) -> None:
     """A stage is full once each of the producer's threads has arrived, and the bulk copy if there is one.
 
-    It is free once each warp that reads it has.
+    It is free once each thread that reads it has. racecheck would not take one lane's word for its warp.
     """
     if thread == 0:
         for stage in gl.static_range(config.smem.stages):
             mbarrier_init(mbarrier(shared, stage, config), 128 + 1 if config.source == "prepared" else 128)
-            mbarrier_init(mbarrier(shared, FREE_MBARRIER + stage, config), config.block_n // 16)
+            mbarrier_init(mbarrier(shared, FREE_MBARRIER + stage, config), 2 * config.block_n)
     fence_async_proxy()
 
 
@@ -93,4 +93,4 @@ def await_full(shared: tl.tensor, reader: Reader, config: tl.constexpr) -> None:
 @gluon.jit
 def release(shared: tl.tensor, stage: tl.tensor, config: tl.constexpr) -> None:
     """Hand back a stage, or none if it is negative."""
-    mbarrier_arrive_once(mbarrier(shared, FREE_MBARRIER + stage, config), stage >= 0)
+    mbarrier_arrive(mbarrier(shared, FREE_MBARRIER + stage, config), stage >= 0)

@@ -81,17 +81,8 @@ def mbarrier_init(address: tl.tensor, ARRIVALS: tl.constexpr) -> None:
 
 
 @gluon.jit
-def mbarrier_arrive(address: tl.tensor) -> None:
-    execute("mbarrier.arrive.shared::cta.b64 _, [$1];", ",r", (address,))
-
-
-@gluon.jit
-def mbarrier_arrive_once(address: tl.tensor, wanted: tl.tensor) -> None:
-    """For the whole warp."""
-    code: tl.constexpr = (
-        "{.reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p;"
-        "@p mbarrier.arrive.shared::cta.b64 _, [$1];}"
-    )
+def mbarrier_arrive(address: tl.tensor, wanted: tl.tensor = True) -> None:
+    code: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $2, 0; @p mbarrier.arrive.shared::cta.b64 _, [$1];}"
     execute(code, ",r,r", (address, gl.to_tensor(wanted).to(gl.int32)))
 
 
