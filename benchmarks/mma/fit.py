@@ -1,7 +1,6 @@
-"""Fits the constants of backends/nvidia/costs.py to h200_times.csv, and summarizes the chosen plans' times."""
+"""Fits the constants of backends/nvidia/costs.py to h200_times.csv."""
 
 import csv
-import statistics
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -60,29 +59,11 @@ def fit(times: Times) -> tuple[Costs, Any]:
     return Costs(*(float(f"{value:.3g}") for value in np.array(COSTS) * np.exp(logs[:-1]))), errors(logs)
 
 
-def summarize(times: Times, backend: str, peer: str, title: str, rows: range, experts: bool = False) -> None:
-    """A shape whose chosen plan was not timed is left out, and counted."""
-    problems = [each for each in times if each.m // each.top_k in rows and bool(each.experts) == experts]
-    problems = [each for each in problems if each.activation_bits == 16]
-    chosen = {each: times[each].get(str(backend_for(backend).choose(each))) for each in problems}
-    ratios = [times[each][peer] / us for each, us in chosen.items() if us]
-    mean = statistics.geometric_mean(ratios)
-    print(
-        f"# {backend} over {peer}, {title}: {mean:.2f}x, lowest {min(ratios):.2f}x ({len(ratios)} of {len(problems)})"
-    )
-
-
 def main() -> None:
     times = load_times()
     costs, errors = fit(times)
     median, high = np.quantile(np.abs(np.expm1(errors)), (0.5, 0.95))
     print(f"{costs}\n# The median error of {len(errors)} is {median:.1%}, and the 95th percentile {high:.1%}")
-    summarize(times, "mma", "Marlin", "up to 64 rows", range(65))
-    summarize(times, "mma", "Marlin", "experts up to 64 tokens", range(65), experts=True)
-    summarize(times, "mma", "Marlin", "experts above", range(65, 2**31), experts=True)
-    for backend in ("mma", "portable"):
-        summarize(times, backend, "bf16 cuBLAS", "up to 32 rows", range(33))
-        summarize(times, backend, "bf16 cuBLAS", "above", range(33, 2**31))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ PROMPT = [3, 141, 59, 26, 53, 58, 97, 93, 238, 46, 26]
 TWINS = {"gpt-oss": 16, "compressed-tensors-w4a16": 16, "quark-w4a8": 8, "quark-w4a4": 4, "quark-w4a4-moe": 4}
 # These have no twin. On the CPU, `from_pretrained` gives the logits that their own tools stored.
 OTHERS = {
-    "auto-round-w4a4-moe": 4,
+    "auto-round-w4a4-moe": 16,
     "compressed-tensors-spinquant-w4a16": 16,
     "compressed-tensors-random-hadamard32-w4a16": 16,
     "compressed-tensors-hadamard32-w4a4": 4,
@@ -39,15 +38,15 @@ ENGINE = {
 }
 
 
-def generate(checkpoint, eager, reload=None):
+def generate(name, eager, reload=None):
     """The tokens, the log probabilities of the whole vocabulary after each, and how often Inductor compiled."""
     import vllm
     from vllm.compilation.counter import compilation_counter
 
     before = compilation_counter.num_inductor_compiles
-    engine = vllm.LLM(str(checkpoint), enforce_eager=eager, **ENGINE)
+    engine = vllm.LLM(str(CHECKPOINTS / name), enforce_eager=eager, **ENGINE)
     if reload:
-        engine.collective_rpc("reload_weights", kwargs={"weights_path": str(reload)})
+        engine.collective_rpc("reload_weights", kwargs={"weights_path": reload})
     sampling = vllm.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
     [request] = engine.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
     steps = [*request.prompt_logprobs[1:], *request.outputs[0].logprobs]
@@ -56,14 +55,24 @@ def generate(checkpoint, eager, reload=None):
     return PROMPT + list(request.outputs[0].token_ids), reported, compilation_counter.num_inductor_compiles - before
 
 
-def in_a_process(folder, *engines):
-    torch.save(
-        [[str(each) if isinstance(each, Path) else each for each in engine] for engine in engines], folder / "io"
-    )
+def in_a_process(folder, engines):
+    torch.save(engines, folder / "io")
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, __file__, folder / "io"], env=os.environ | environment, check=True, timeout=1800)
     return torch.load(folder / "io")
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    """Each checkpoint's results. The restarted engines have a process of their own, and the first one's cache."""
+    folder = tmp_path_factory.mktemp("engines")
+    later = retrained(CHECKPOINTS / "gpt-oss", folder / "later")
+    first = {(name, mode): (name, mode == "eager") for name in TWINS | OTHERS for mode in ("eager", "compiled")}
+    second = {(name, "restarted"): (name, False) for name in TWINS | OTHERS} | {
+        "reloaded": ("gpt-oss", False, str(later))
+    }
+    return in_a_process(folder, first) | in_a_process(folder, second) | {"later": later}
 
 
 @torch.no_grad()
@@ -73,22 +82,19 @@ def distance(stock, tokens, reported):
 
 
 @pytest.mark.parametrize(("name", "bits"), (TWINS | OTHERS).items())
-def test_eager_compiled_and_restarted_engines_give_transformers_log_probabilities(name, bits, tmp_path):
+def test_eager_compiled_and_restarted_engines_give_transformers_log_probabilities(engines, name, bits, tmp_path):
     source = CHECKPOINTS / name
     stock = twin(source, tmp_path / "twin", bits) if name in TWINS else mxfp4_mm.from_pretrained(source)
-    results = in_a_process(tmp_path, (source, True), (source, False)) + in_a_process(tmp_path, (source, False))
-    distances = [distance(stock, tokens, reported) for tokens, reported, _ in results]
-    print(name, distances, [compiles for *_, compiles in results])
-    assert max(distances) < TOLERANCE[bits]
+    results = [engines[name, mode] for mode in ("eager", "compiled", "restarted")]
+    assert max(distance(stock, tokens, reported) for tokens, reported, _ in results) < TOLERANCE[bits]
     assert [compiles > 0 for *_, compiles in results] == [False, True, False]
 
 
-def test_captured_graphs_see_reloaded_weights(tmp_path):
-    later = retrained(CHECKPOINTS / "gpt-oss", tmp_path / "later")
-    [(tokens, reported, _)] = in_a_process(tmp_path, (CHECKPOINTS / "gpt-oss", False, later))
-    before, after = (twin(each, tmp_path / f"twin-{each.name}", 16) for each in (CHECKPOINTS / "gpt-oss", later))
+def test_captured_graphs_see_reloaded_weights(engines, tmp_path):
+    tokens, reported, _ = engines["reloaded"]
+    before, after = (twin(each, tmp_path / each.name, 16) for each in (CHECKPOINTS / "gpt-oss", engines["later"]))
     assert distance(after, tokens, reported) < TOLERANCE[16] < distance(before, tokens, reported) / 4
 
 
 if __name__ == "__main__":
-    torch.save([generate(*engine) for engine in torch.load(sys.argv[1])], sys.argv[1])
+    torch.save({key: generate(*engine) for key, engine in torch.load(sys.argv[1]).items()}, sys.argv[1])

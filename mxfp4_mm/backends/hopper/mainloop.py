@@ -59,7 +59,7 @@ def batch_groups(rows: int, config: Constexprs) -> int:
 
 @gluon.constexpr_function
 def fewer_rows(rows: int, config: Constexprs) -> int:
-    """Those of the next shorter loop, or 0. With few rows, wgmma's time adds to the decode's, so the steps are small."""
+    """The next shorter loop's, or 0. With few rows, wgmma's time adds to the decode's, so the steps are small."""
     step = 8 if config.is_small and config.block_m <= 32 else 16 if config.is_small or rows <= 32 else 32
     return (rows - 1) // step * step
 

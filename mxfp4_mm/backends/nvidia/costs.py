@@ -30,21 +30,22 @@ RESERVED_BYTES = 1024  # of shared memory, for each block
 class Costs(NamedTuple):
     # A lane's instructions: to decode a word of codes; to load the 8 elements of A that meet it, and to round them; for
     # a step; and for each of its copies.
-    decode: float = 22.9
-    ready: float = 14.1
-    rounding: float = 50.2
-    step: float = 19
-    copy: float = 3.26
-    idle_warps: float = 2.96  # With this many warps on an SM, its schedulers are idle half the time.
-    mma_share: float = 0.724  # of the published rate
-    pass_share: float = 0.309  # of DRAM's, in a launch that dequantizes, rounds or stores
-    l2_bytes: float = 66.6  # that an SM gets in a clock
-    latency: float = 667  # of a load
-    ends: float = 1890  # of a block, before and after its loop
-    store: float = 0.162  # for each sum of a block
-    partial: float = 0.24  # for each partial sum, on one SM
-    launch: float = 4990
-    overlap: float = 2.43  # The exponent with which the times of different units are added.
+    decode: float = 22.8
+    ready: float = 15.2
+    rounding: float = 52.7
+    step: float = 17
+    copy: float = 2.74
+    idle_warps: float = 2.84  # With this many warps on an SM, its schedulers are idle half the time.
+    mma_share: float = 0.714  # of the published rate
+    pass_share: float = 0.543  # of DRAM's, in a launch that rounds A
+    expand_share: float = 0.772  # and in those that dequantize and store
+    l2_bytes: float = 81.2  # that an SM gets in a clock
+    latency: float = 520  # of a load
+    ends: float = 1960  # of a block, before and after its loop
+    store: float = 0.159  # for each sum of a block
+    partial: float = 0.213  # for each partial sum, on one SM
+    launch: float = 5020
+    overlap: float = 2.32  # The exponent with which the times of different units are added.
 
 
 COSTS = Costs()
@@ -105,7 +106,7 @@ def expanded_clocks(plan: ExpandedPlan, problem: Problem, costs: Costs) -> float
     (m, n, k), gpu, terms = problem.shape, problem.gpu, terms_of(problem)
     rate = DENSE_SHARE * RATES.get(gpu.arch, OTHER_RATES).best * gpu.processors
     total = max(terms * ceil_div(m, 64) * 64 * n * k / rate, streaming(2 * n * k, gpu))
-    total += streaming((2 + BYTES_A_WEIGHT) * n * k + (4 * terms + 2) * m * n, gpu, costs.pass_share)
+    total += streaming((2 + BYTES_A_WEIGHT) * n * k + (4 * terms + 2) * m * n, gpu, costs.expand_share)
     total += (3 * ceil_div(n, plan.block_n) - 1) * costs.launch
     return total + (rounding(problem, costs) if problem.activation_bits != 16 or terms > 1 else 0)
 

@@ -26,23 +26,21 @@ GPUS = [
 ROUTES = {"dense": {}, "gate_up": {"experts": 32, "top_k": 4, "gate": (7.0, 1.702, 1.0)}, "down": {"experts": 32}}
 
 
-def variants():
-    """Each tile of each GPU in each mode. Without --slow, one in 37 runs."""
-    cases = [
-        (gpu, replace(plan, fused=bits != 16), bits, dtype, route)
-        for gpu in GPUS
-        for height in HEIGHTS
-        for plan in tiles_of(height, gpu.shared_bytes)
-        for bits in ((4, 8, 16) if height <= 16 else (16,))
-        for dtype in (torch.bfloat16, torch.float16)
-        for route in ROUTES
-    ]
-    for index, case in enumerate(cases):
-        name = "-".join(map(str, (case[0].arch, *case[1:])))
-        yield pytest.param(*case, id=name, marks=[pytest.mark.slow] * (index % 37 != 0))
+# Each tile of each GPU in each mode. Every split of K shares a variant. A that is rounded first has 16 bits.
+VARIANTS = [
+    pytest.param(
+        gpu, replace(plan, fused=bits != 16), bits, dtype, route, id=f"{gpu.arch} {plan} {bits} {dtype} {route}"
+    )
+    for gpu in GPUS
+    for height in HEIGHTS
+    for plan in tiles_of(height, gpu.shared_bytes)
+    for bits in ((4, 8, 16) if height <= 16 else (16,))
+    for dtype in (torch.bfloat16, torch.float16)
+    for route in ROUTES
+]
 
 
-@pytest.mark.parametrize(("gpu", "plan", "bits", "dtype", "route"), list(variants()))
+@pytest.mark.parametrize(("gpu", "plan", "bits", "dtype", "route"), VARIANTS)
 def test_every_tile_compiles_fits_and_does_not_spill(compile_for, tmp_path, gpu, plan, bits, dtype, route):
     problem = Problem(400, 5760, 2880, gpu, dtype, has_bias=True, activation_bits=bits, **ROUTES[route])
     (compiled,) = compile_for(GPUTarget("cuda", int(gpu.arch[2:]), 32), plan, problem)

@@ -34,7 +34,7 @@ def check_launches(compile_for, problem, schedule):
             assert re.findall(r"\.vgpr_spill_count:\s+(\d+)", compiled.asm["amdgcn"]) == ["0"], compiled.name
 
 
-@pytest.mark.parametrize("m", [5, 30, 300])
+@pytest.mark.parametrize("m", [5, 30, 60, 120, 300])
 def test_a_dense_call_compiles(compile_for, arch, bits, dtype, m):
     problem = Problem(m, 100, 1440, Gpu(arch, 100), dtype, None, True, bits)
     check_launches(compile_for, problem, PORTABLE_BACKEND.choose(problem).prepare(problem))
@@ -46,9 +46,7 @@ def test_the_launch_that_rotates_compiles(compile_for, arch, bits, dtype, size):
     check_launches(compile_for, problem, rounding_schedule(problem))
 
 
-@pytest.mark.parametrize(
-    "tokens", [pytest.param(1, marks=pytest.mark.slow), pytest.param(40, marks=pytest.mark.slow), 2000]
-)
+@pytest.mark.parametrize("tokens", [1, 40, 80, 2000])
 def test_a_mixture_of_experts_compiles(compile_for, arch, bits, dtype, tokens):
     problem = Problem(tokens * 4, 1440, 1440, Gpu(arch, 100), dtype, None, True, bits, 8, 4, gate=(7, 1.7, 1))
     routing = Scratch("ids", (), torch.int64), Scratch("weights", (), torch.float32), Scratch("results", (), dtype)
