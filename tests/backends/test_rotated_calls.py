@@ -62,7 +62,7 @@ def test_a_is_rotated_then_cast_then_rounded(backend, n, bits, dtype, m, view):
 
 def experts_cases():
     """For one token, few pairs, sorted pairs, and tall tiles."""
-    quick = [(1, 4, (32, 32)), (140, 4, (32, 16))]
+    quick = [(140, 4, (32, 16))]
     pairs = (32, 32), (32, 16), (128, 0), (0, 64)
     for index, case in enumerate(itertools.product((1, 5, 140, 400), (4, 8, 16), pairs)):
         dtype = ACTIVATION_DTYPES[(index + index // 4) % 2]

@@ -39,10 +39,24 @@ def test_it_compiles_without_launching_and_leaves_nothing_for_a_call(compiles, c
     assert len(compiles) == count and launches
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [32, 192])
+def test_rotated_layers_are_left_nothing_to_compile(compiles, size):
+    options = {"activation_bits": 4, "rotation": torch.eye(size)}
+    model = nn.Sequential(MXFP4Linear(192, 80, **options), MXFP4Experts(2, 192, 192, **options))
+    x = random_matrix(1, 192, 0)
+    with emulate():
+        warm_up(model, 1, top_k=1, progress=False)
+        count = len(compiles)
+        model[0](x), model[1](x, torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1))
+    assert 0 < count == len(compiles)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("rotation", [None, torch.eye(32)], ids=["plain", "rotated"])
 @pytest.mark.parametrize("bits", [4, 8, 16])
-def test_no_length_compiles_on_a_gpu(compiles, bits):
-    layer = MXFP4Linear(1056, 1040, device="cuda", activation_bits=bits)
+def test_no_length_compiles_on_a_gpu(compiles, bits, rotation):
+    layer = MXFP4Linear(1056, 1040, device="cuda", activation_bits=bits, rotation=rotation)
     warm_up(layer, 600, progress=False)
     count, x = len(compiles), random_matrix(600, 1056, 0, "cuda")
     for m in range(1, 601):

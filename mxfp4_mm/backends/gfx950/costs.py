@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
-from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, shared_rows_plan
+from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, rotates_in_gemm, shared_rows_plan
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import ceil_div
 
@@ -64,7 +64,8 @@ def rotation_choice(problem: Problem, plan: SharedRowsPlan) -> tuple[float, Shar
     spared = rounds * min(m / weights, plan.block_m) * part * (16 - bits) / 8 / CU_BYTES_PER_US  # of A's loads
     once = ROTATING_LAUNCH_US - spared
     # Taller tiles have no registers to spare, nor have 16-bit experts, which load one tile during another.
-    fits = problem.rotation <= 32 and plan.block_m == 16 and not (bits == 16 and problem.experts and m > problem.top_k)
+    crowded = plan.block_m > 16 or (bits == 16 and problem.experts and m > problem.top_k)
+    fits = rotates_in_gemm(plan, problem) and not crowded
     return (in_gemm, plan) if fits and in_gemm < once else (once, replace(plan, rotate_once=True))
 
 

@@ -23,9 +23,11 @@ from mxfp4_mm.backends.gfx950.modes import QUANTIZERS, rows_mode
 from mxfp4_mm.backends.gfx950.options import NO_AGPRS
 from mxfp4_mm.backends.gfx950.pipelined import PipelinedPlan
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
+from mxfp4_mm.backends.gfx950.rotation import LARGEST_IN_GEMM
 from mxfp4_mm.backends.gfx950.routing import FEW_PAIRS, FROM_IDS, FROM_SORT, TALLEST
 from mxfp4_mm.backends.gfx950.shared_rows_plan import SharedRowsPlan, rotates_in_gemm, with_parts
 from mxfp4_mm.backends.gfx950.sort import GROUPS, sort_and_quantize
+from mxfp4_mm.backends.gfx950.tiles import even_step
 from mxfp4_mm.formats.layouts import shuffled_scales_shape
 from mxfp4_mm.runtime.backend import Gemm
 from mxfp4_mm.runtime.problem import Problem
@@ -111,8 +113,9 @@ def rows_launch(problem: Problem, plan: SharedRowsPlan, mode: dict[str, Any]) ->
     return Launch(grouped_rows_gemm, (workgroups,), (), arguments)
 
 
-def pipelined_launch(problem: Problem, plan: PipelinedPlan) -> Launch:
-    constants = as_constexpr(None, width=plan.block_n, **plan.constants(problem), **gemm_parts(problem), **SHUFFLED)
+def pipelined_launch(problem: Problem, plan: PipelinedPlan, out_rotation: int) -> Launch:
+    parts = plan.constants(problem) | gemm_parts(problem) | SHUFFLED
+    constants = as_constexpr(None, width=plan.block_n, out_rotation=out_rotation, **parts)
     grid = (most_tiles(problem.m, problem.experts, plan.block_m) * ceil_div(problem.n, plan.block_n),)
     return Launch(grouped_pipelined_gemm, grid, (), {"m": problem.m, "steps": plan.steps(problem.k), "PLAN": constants})
 
@@ -129,6 +132,12 @@ def preparing_steps(name: str, a: str, problem: Problem, plan: Any) -> tuple[Lau
     return renamed(schedule, name, names).steps
 
 
+@functools.cache
+def with_room_to_rotate(plan: SharedRowsPlan, k: int) -> SharedRowsPlan:
+    """A longer step would spill beside the rotation of the result."""
+    return replace(plan, block_k=even_step(k, min(plan.block_k, 1536), max(256, plan.slice_k)))
+
+
 def gfx950_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
     """Few pairs need no sort, and each GEMM rounds its own A. With more, A is quantized ahead of its GEMM.
 
@@ -137,7 +146,8 @@ def gfx950_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
     first_name, (first, first_plan) = next(iter(gemms.items()))
     is_sorted, is_pipelined = first.m > FEW_PAIRS.value, isinstance(first_plan, PipelinedPlan)
     ahead = is_sorted and first.activation_bits < 16
-    by_sort, by_gemm = ahead and not is_pipelined, ahead and len(gemms) == 2 and not gemms["down"].problem.rotation
+    by_sort = ahead and not is_pipelined
+    by_gemm = ahead and len(gemms) == 2 and gemms["down"].problem.rotation <= LARGEST_IN_GEMM
     launches: list[Launch | TorchCall] = []
     scratch = [each for each in ends_scratch(gemms) if not (by_gemm and each.name == "gated")]
     if is_sorted:
@@ -159,14 +169,15 @@ def gfx950_experts(gemms: Mapping[str, Gemm], top_k: int) -> Schedule:
             scratch.append(Scratch(a := f"{a}_rounded", (problem.m // problem.top_k, problem.k), problem.dtype))
         out, out_scales = ("gated_codes", ["gated_scales"]) if by_gemm and out == "gated" else (out, [])
         tensors = ["sort" if is_sorted else "ids", a, f"{name}_b", f"{name}_scales", out, f"{name}_bias"]
+        out_rotation = gemms["down"].problem.rotation if out_scales else 0
+        tensors += ["down_rotation" if out_rotation else f"{name}_rotation", *a_scales, *out_scales]
         if isinstance(plan, PipelinedPlan):
-            kernel, grid, _, arguments = pipelined_launch(problem, plan)
+            kernel, grid, _, arguments = pipelined_launch(problem, plan, out_rotation)
         else:
-            mode = rows_mode(problem.activation_bits, bool(a_scales), problem.rotation)
+            plan = with_room_to_rotate(plan, problem.k) if out_rotation else plan
+            mode = rows_mode(problem.activation_bits, bool(a_scales), problem.rotation) | {"out_rotation": out_rotation}
             launch = one_token_launch(problem, plan, mode) if problem.m == top_k else rows_launch(problem, plan, mode)
             kernel, grid, _, arguments = launch
-            tensors.append(f"{name}_rotation")
-        tensors += a_scales + out_scales
         absent = {each: None for each in kernel.arg_names[len(tensors) :] if each in ("a_scales", "out_scales")}
         common = {"N": problem.n, "K": problem.k, "num_warps": plan.warps, "waves_per_eu": 2} | NO_AGPRS
         launches.append(Launch(kernel, grid, tuple(tensors), absent | common | arguments))

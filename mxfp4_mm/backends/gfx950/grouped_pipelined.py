@@ -57,6 +57,7 @@ def grouped_pipelined_gemm(
     scales: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
+    rotation: tl.tensor,
     a_scales: tl.tensor,
     out_scales: tl.tensor,
     m: tl.tensor,
@@ -65,11 +66,14 @@ def grouped_pipelined_gemm(
     K: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """With `out_scales`, it writes the next GEMM's A. The grid is for the worst routing, so its end may be idle."""
+    """With `out_scales`, it writes the next GEMM's A, after that GEMM's `rotation` if PLAN.out_rotation is its size.
+
+    The grid is for the worst routing, so its end may be idle.
+    """
     tiles, routes = begin_with_sort(sort, m, PLAN)
     if gl.program_id(0) >= tiles * divide_up(N, PLAN.block_n):
         return
-    rows = tiles * PLAN.block_m
+    rows, matrix = tiles * PLAN.block_m, load_rotation(rotation, PLAN.out_rotation)
     m0, n0 = tile_origin(rows, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
     expert, pairs = find_in_sort(routes, m0 // PLAN.block_m, PLAN)
     first = expert.to(gl.int64) * N  # A stack may pass 2 GiB.
@@ -77,7 +81,8 @@ def grouped_pipelined_gemm(
     acc = multiply_tile(operands, m0, rows, n0, gl.to_tensor(0), steps, N, K, False, PLAN)
     if bias is not None:
         acc += load_bias(bias + first, n0 + gl.arange(0, PLAN.block_n, gl.SliceLayout(0, acc.type.layout)), N)
-    result = through_lds(gated(acc, PLAN), 8)
+    result = gated(acc, PLAN)
+    result = rotate_tile(result, rotation_terms(matrix)) if PLAN.out_rotation else through_lds(result, 8)
     if out_scales is None:
         span = n0, gl.minimum(n0 + PLAN.block_n, N)
         scatter(result, out, pairs_lds(Tile(expert, span, pairs)), span, N, PLAN)

@@ -14,7 +14,7 @@ from mxfp4_mm.backends.common.groups import split_pairs
 from mxfp4_mm.backends.gfx950.epilogue import along_rows, in_rows, through_lds
 from mxfp4_mm.backends.gfx950.lanes import Slice, in_span, indices_of, quantizing_layout
 from mxfp4_mm.backends.gfx950.rotated_rows import with_rotation
-from mxfp4_mm.backends.gfx950.rotation import load_rotation, rotating_layout, rotation_terms
+from mxfp4_mm.backends.gfx950.rotation import load_rotation, rotate_tile, rotating_layout, rotation_terms
 from mxfp4_mm.backends.gfx950.shared_rows import Sources, load_step, multiply_rows, sources_of
 
 XCDS = tl.constexpr(8)
@@ -146,15 +146,16 @@ def store_tile(
     out_scales: tl.tensor,
     pairs: gl.base_value,
     span: tl.tuple,
+    terms: tl.tuple,
     N: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """With `out_scales`, it is quantized for the next GEMM."""
+    """With `out_scales`, it is quantized for the next GEMM, after the rotation that has these terms, if any."""
     result = gated(total, PLAN)
     if out_scales is None:
         scatter(in_rows(result, PLAN), out, pairs, span, N, PLAN)
     else:
-        result = through_lds(result, 8)
+        result = rotate_tile(result, terms) if len(terms) else through_lds(result, 8)
         codes, exponents = PLAN.quantize(result, "f32", min(PLAN.warps, result.numel // 512))
         scatter(codes, out, pairs, span, N, PLAN)
         scatter(exponents, out_scales, pairs, span, N, PLAN)
@@ -177,8 +178,11 @@ def grouped_rows_gemm(
     STEPS: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """`routing` is the ids, or the sort's result. With `a_scales` or `out_scales`, `a` or `out` holds codes."""
-    matrix = load_rotation(rotation, PLAN.rotation)
+    """`routing` is the ids, or the sort's result. With `a_scales` or `out_scales`, `a` or `out` holds codes.
+
+    `rotation` is A's if PLAN.rotation gives its size, or the result's if PLAN.out_rotation does.
+    """
+    matrix, out_matrix = load_rotation(rotation, PLAN.rotation), load_rotation(rotation, PLAN.out_rotation)
     tiles, routes = PLAN.begin(routing, m, PLAN)
     width = tile_width(tiles, N, 16 if out_scales is None else 64, PLAN)  # 64 columns give a group of gated ones.
     places = tiles * divide_up(N, width.to(gl.uint32)).to(gl.int32)
@@ -194,7 +198,7 @@ def grouped_rows_gemm(
     tile = find_tile(routes, first, end, width, N, PLAN)
     upcoming = find_tile(routes, first + STRIDE, end, width, N, PLAN)
     loaded = load_step(tile_sources(tile, pairs_lds(tile), tensors, a_scales, N, K, PLAN), 0, END, PLAN)
-    terms = rotation_terms(matrix)
+    terms, out_terms = rotation_terms(matrix), rotation_terms(out_matrix)
     for place in range(first, end, STRIDE):
         later = find_tile(routes, place + 2 * STRIDE, end, width, N, PLAN)
         pairs, next_pairs, span = pairs_lds(tile), pairs_lds(upcoming), tile.span
@@ -202,7 +206,7 @@ def grouped_rows_gemm(
         following = tile_sources(upcoming, next_pairs, tensors, a_scales, N, K, PLAN)
         own_bias = None if bias is None else bias + tile.expert.to(gl.int64) * N
         total, loaded = multiply_rows(loaded, sources, following, own_bias, span, gl.to_tensor(0), END, STEPS, PLAN)
-        store_tile(total, out, out_scales, pairs, span, N, PLAN)
+        store_tile(total, out, out_scales, pairs, span, out_terms, N, PLAN)
         tile, upcoming = upcoming, later
 
 
@@ -235,4 +239,4 @@ def one_token_gemm(
     sources = with_rotation(sources, rotation_terms(matrix))
     own_bias = None if bias is None else bias + tile.expert.to(gl.int64) * N
     total, _ = multiply_rows(loaded, sources, None, own_bias, span, gl.to_tensor(0), END, STEPS, PLAN)
-    store_tile(total, out, None, slot, span, N, PLAN)
+    store_tile(total, out, None, slot, span, (), N, PLAN)

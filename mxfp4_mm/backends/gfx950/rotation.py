@@ -14,6 +14,8 @@ from mxfp4_mm.backends.common.groups import bfloat16_parts
 from mxfp4_mm.backends.gfx950.fence import asm_fence
 from mxfp4_mm.backends.gfx950.lanes import tile_indices
 
+LARGEST_IN_GEMM = 32  # A larger rotation would not fit in a GEMM's registers.
+
 
 @gluon.constexpr_function
 def rotating_mfma(size: int, waves: int) -> Any:

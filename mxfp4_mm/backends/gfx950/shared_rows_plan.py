@@ -11,6 +11,7 @@ from mxfp4_mm.backends.gfx950.modes import MODES, rows_mode
 from mxfp4_mm.backends.gfx950.options import NO_AGPRS, Gfx950Plan
 from mxfp4_mm.backends.gfx950.quantize_once import quantize_schedule
 from mxfp4_mm.backends.gfx950.rotated_rows import rotated_rows_gemm
+from mxfp4_mm.backends.gfx950.rotation import LARGEST_IN_GEMM
 from mxfp4_mm.backends.gfx950.scaled import MXFP4
 from mxfp4_mm.backends.gfx950.shared_rows import shared_rows_gemm
 from mxfp4_mm.runtime.problem import Problem
@@ -74,8 +75,8 @@ class SharedRowsPlan(Gfx950Plan):
 
 
 def rotates_in_gemm(plan: SharedRowsPlan, problem: Problem) -> bool:
-    """Whether any rotation is left to the GEMM. One above 32 would not fit in its registers."""
-    return not problem.rotation or (problem.rotation <= 32 and not plan.rotate_once)
+    """Whether any rotation is left to the GEMM."""
+    return not problem.rotation or (problem.rotation <= LARGEST_IN_GEMM and not plan.rotate_once)
 
 
 def rotated_schedule(plan: SharedRowsPlan, problem: Problem, in_gemm: bool) -> Schedule:

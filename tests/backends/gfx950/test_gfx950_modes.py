@@ -98,7 +98,7 @@ def test_every_tile_takes_a_rotation(mode, block_m, block_n, place):
     assert len(check_a_dense_call(plan, bits, dtype, k, rotation=signed_shuffle(32))) == 2 + plan.rotate_once
 
 
-@slow_but(("dot_scaled",), ("kernel",), [("dot_scaled",), ("pipelined",)])
+@slow_but((), ("kernel",), [("dot_scaled",), ("pipelined",)])
 def test_the_other_kernels_take_a_rotation(monkeypatch, request, kernel):
     """On a GPU of 2 CUs, where a workgroup of the quantizer takes four tiles."""
     site = gemm.site
@@ -136,6 +136,21 @@ def test_every_tile_of_a_grouped_call(force_plan, mode, tokens, block_m, width):
         output = gemm.experts(layer.operands(*call, "cpu"), layer.intermediate, layer.gate, bits)
     assert_rows_close(output, layer.expected(*call, bits), 0.004 if bits == 16 else 0.03)
     assert_on_the_hardware(launches, bits)
+
+
+@slow_but(
+    (), ("mode", "tokens", "block_m", "width"), [tile for tile in GROUPED_TILES if tile[:2] in (("4", 90), ("8", 90))]
+)
+def test_the_sort_and_every_tile_after_it_rotate(force_plan, mode, tokens, block_m, width):
+    force_plan(lambda _, problem: grouped_tile(problem, block_m, width))
+    (bits, dtype), hidden = MODES[mode], 6112 if block_m <= 32 else 2016
+    layer = Layer(2, hidden, 160, GATE, dtype, rotations=(signed_shuffle(32), signed_shuffle(16)))
+    call = random_matrix(tokens, hidden, 0), torch.tensor([1, 0, 1]).repeat(tokens, 1), torch.full((tokens, 3), 0.3)
+    with emulate() as launches:
+        output = gemm.experts(layer.operands(*call, "cpu"), layer.intermediate, layer.gate, bits)
+    assert_rows_close(output, layer.expected(*call, bits), 0.03)
+    assert_on_the_hardware(launches, bits)
+    assert len(launches) == 4  # as without a rotation
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(4, torch.bfloat16), (8, torch.float16)])
