@@ -77,6 +77,19 @@ def test_the_folder_is_complete_in_shards_and_in_16_bits_by_default(source, tmp_
     assert error(logits(transformers.AutoModelForCausalLM.from_pretrained(folder)), logits(model)) < 0.01
 
 
+def test_an_embedding_model_keeps_its_pooling_and_its_projection(source, tmp_path):
+    folder, kept = (
+        edited(source, tmp_path / "source", lambda *_: None),
+        {"1_Pooling/config.json", "2_Dense/model.safetensors"},
+    )
+    (folder / "modules.json").write_text(json.dumps([{"path": name} for name in ("", "1_Pooling", "2_Dense")]))
+    for name in (*kept, "onnx/config.json"):
+        (folder / name).parent.mkdir()
+        (folder / name).write_text(name)
+    assert convert(folder, tmp_path / "ours") == 0
+    assert {path.read_text() for path in tmp_path.glob("ours/*/*")} == kept
+
+
 @pytest.mark.parametrize(("stored", "dtype"), [(torch.float32, torch.bfloat16), (torch.float16, torch.float16)])
 def test_float32_is_cast_and_float16_stays(stored, dtype, tmp_path):
     model = tiny("mixtral").to(stored)

@@ -96,9 +96,21 @@ class Source:
 
     def other_files(self) -> list[Path]:
         """The tokenizer, the licence and the like, from the folder."""
-        paths = (*self.folder.glob("[!.]*"), *self.folder.glob(f"{CHAT_TEMPLATE_DIR}/*"))
-        kept = (path for path in paths if path.is_file() and not any(fnmatch(path.name, each) for each in WEIGHTS))
-        return [path.relative_to(self.folder) for path in kept if path.name != CONFIG_NAME]
+        top = (path for path in self.folder.glob("[!.]*") if not any(fnmatch(path.name, each) for each in WEIGHTS))
+        paths = (*top, *(path for name in subfolders(self.folder) for path in self.folder.glob(f"{name}/*")))
+        kept = (path.relative_to(self.folder) for path in paths if path.is_file())
+        return [path for path in kept if path != Path(CONFIG_NAME)]
+
+
+def subfolders(folder: Path) -> list[str]:
+    """Those that belong to the model. Without sentence-transformers', vLLM would pool its embeddings wrongly."""
+    if not (listing := folder / "modules.json").is_file():
+        return [CHAT_TEMPLATE_DIR]
+    try:
+        names = [module["path"] for module in json.loads(listing.read_bytes())]
+        return [CHAT_TEMPLATE_DIR, *filter(re.compile(r"\w[\w.-]*").fullmatch, names)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{listing} is not sentence-transformers' list of modules ({error!r})") from None
 
 
 def download_small_files(name: str) -> Path:
@@ -106,7 +118,7 @@ def download_small_files(name: str) -> Path:
         folder = Path(snapshot_download(name, ignore_patterns=[*WEIGHTS, SUBFOLDERS]))
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise ValueError(f"{name} is neither a folder nor a model on the hub that you may read") from error
-    download(name, folder, f"{CHAT_TEMPLATE_DIR}/*")
+    download(name, folder, *(f"{each}/*" for each in subfolders(folder)))
     return folder
 
 
