@@ -110,7 +110,8 @@ def send(model, tensors):
     reload_weights(get_current_vllm_config(), model, tensors.items(), None, is_checkpoint_format=True)
 
 
-def test_a_reload_may_send_only_some_layers(checkpoints, tmp_path):
+def test_a_reload_may_send_only_some_layers(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     later = load_file(retrained(checkpoints["moe"], tmp_path / "later") / "model.safetensors")
     sent = {key: tensor for key, tensor in later.items() if re.search(r"0\.mlp\.experts|1\.self_attn\.[qkv]", key)}
     with loaded(edited(checkpoints["moe"], tmp_path / "both", lambda _, tensors: tensors.update(sent))) as model:
@@ -129,22 +130,33 @@ def test_a_reload_of_a_part_of_a_layer_is_refused(checkpoints, key, mode, tmp_pa
         reload(model, without(checkpoints["moe"], tmp_path / "short", f"{LAYER}.{key}"))
 
 
+def test_the_first_direct_reload_after_dummy_weights_cannot_leave_a_layer_out(checkpoints, monkeypatch):
+    """vLLM checks only the later ones."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    tensors = load_file(checkpoints["moe"] / "model.safetensors")
+    with loaded(checkpoints["moe"], load_format="dummy") as model, pytest.raises(ValueError, match=r"o_proj.*not sent"):
+        send(model, {key: tensor for key, tensor in tensors.items() if "o_proj" not in key})
+
+
 def test_quarks_gpt_oss_reloads_directly_or_is_refused(checkpoints, tmp_path, monkeypatch):
     with loaded(later := retrained(checkpoints["quark"], tmp_path / "later")) as model:
         expected = logits(model)
-    with monkeypatch.context() as patch:
-        patch.setenv("VLLM_RELOAD_MODE", "direct")
-        with loaded(checkpoints["quark"]) as model:
-            reload(model, later)
-            assert torch.equal(logits(model), expected)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    with loaded(checkpoints["quark"]) as model:
+        reload(model, later)
+        assert torch.equal(logits(model), expected)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     with loaded(later) as model, pytest.raises(ValueError, match="start it with VLLM_RELOAD_MODE=direct"):
         reload(model, later)
 
 
-def test_two_ranks_miss_a_tensor_and_no_padding(checkpoints, tmp_path):
+def test_each_rank_misses_its_own_experts_and_no_padding(checkpoints, tmp_path):
     """Of the narrow model's experts, the second rank holds nothing but padding."""
-    short = without(checkpoints["moe"], tmp_path / "short", key := f"{LAYER}.mlp.experts.3.up_proj.weight_scale")
-    (tmp_path / "cases.json").write_text(json.dumps([(short, {}), (checkpoints["narrow"], {})], default=str))
+    tensors = load_file(checkpoints["moe"] / "model.safetensors")
+    keys = sorted(key for key in tensors if re.fullmatch(rf"{LAYER}\.mlp\.experts\.\d\.up_proj\.weight_scale", key))
+    short = edited(checkpoints["moe"], tmp_path / "short", lambda _, held: (held.pop(keys[0]), held.pop(keys[-1])))
+    cases = (short, {"enable_expert_parallel": True}), (short, {}), (checkpoints["narrow"], {})
+    (tmp_path / "cases.json").write_text(json.dumps(cases, default=str))
     ranks = [subprocess.Popen([sys.executable, vllm_models.__file__, tmp_path, str(rank)]) for rank in range(2)]
     try:
         assert [rank.wait(900) for rank in ranks] == [0, 0]
@@ -152,8 +164,10 @@ def test_two_ranks_miss_a_tensor_and_no_padding(checkpoints, tmp_path):
         for rank in ranks:
             rank.kill()
     with loaded(checkpoints["narrow"]) as model:
-        for shared, narrow in (torch.load(tmp_path / f"{rank}.pt") for rank in range(2)):
-            assert shared["error"].endswith(f"it lacks {key}")
+        for rank in range(2):
+            by_expert, by_rows, narrow = torch.load(tmp_path / f"{rank}.pt")
+            assert by_expert["error"].endswith(f"it lacks {keys[-rank]}")
+            assert by_rows["error"].endswith(f"it lacks {keys[0]} and 1 more tensors")
             assert error(narrow["feed_forward"], feed_forward(model)) < 0.006
 
 

@@ -57,9 +57,9 @@ class Arrivals:
         return MethodType(watching, load.__self__)
 
     def check(self, layer: nn.Module) -> None:
-        """Ends a load. A weight transfer may call no loader at all, and then only vLLM knows what it sent."""
-        is_known = bool(self.spans) if self.is_reload else not self.is_dummy
-        absent = [name for key in self.tensors if is_known for name in self.absent(key, getattr(layer, key).data)]
+        """Ends a load."""
+        keys = self.tensors if self.is_reload or not self.is_dummy else ()
+        absent = [name for key in keys for name in self.absent(key, getattr(layer, key).data)]
         was_reload, self.is_reload, self.spans = self.is_reload, True, []
         if absent and was_reload:
             raise ValueError(
@@ -83,5 +83,7 @@ class Arrivals:
     def is_blank(self, key: str, part: torch.Tensor) -> bool:
         if key == "bias":  # A linear layer makes its own, and leaves it uninitialised. A reload keeps its values.
             return bool(self.spans) and not self.is_reload
-        is_new_float = part.is_floating_point() and not self.is_reload  # A reload starts from +0.
-        return not part.any() and (not is_new_float or bool(part.signbit().all()))
+        if not part.is_floating_point():
+            return not part.any()
+        # A reload starts from +0, so one that passes the loaders cannot be told from a bias of zeros.
+        return not part.any() and bool(self.spans if self.is_reload else part.signbit().all())
