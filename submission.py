@@ -36,7 +36,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
-from torch.nn.functional import pad
 from triton.backends.amd.compiler import HIPOptions
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -51,15 +50,12 @@ from typing import Any, ClassVar, NamedTuple
 # The leaderboard's shapes, and the kernel and tile pinned for each on gfx950.
 # `mxfp4-mm tune` prints entries for these tables. After an edit, run `python tools/bundle.py`.
 
-Shape = tuple[int, int, int]
-Entry = dict[str, str | int]
-
 # True keeps gfx950 on the plain tl.dot_scaled GEMM for every shape, with GFX950_PLAIN in place of GFX950_GLUON.
 GFX950_USE_PLAIN = False
 
 # Chosen by the emulator's estimate. Not timed on an MI355X.
-COALESCED: Entry = {"kernel": "shared_rows", "group_lanes": 2}
-GFX950_GLUON: dict[Shape, Entry] = {
+COALESCED = {"kernel": "shared_rows", "group_lanes": 2}
+GFX950_GLUON = {
     (4, 2880, 512):    {**COALESCED, "block_m": 16, "block_n": 32, "block_k": 512, "k_warps": 4},
     (16, 2112, 7168):  {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 1024, "k_warps": 4, "split_k": 7},
     (32, 4096, 512):   {**COALESCED, "block_m": 16, "block_n": 64, "block_k": 512, "k_warps": 4},
@@ -70,7 +66,7 @@ GFX950_GLUON: dict[Shape, Entry] = {
 }
 
 # The tiles of a public entry that ranked on an MI355X (ihamzazam/amd-mi355x-kernels).
-GFX950_PLAIN: dict[Shape, Entry] = {
+GFX950_PLAIN = {
     (4, 2880, 512):    {"kernel": "dot_scaled", "block_m": 4, "block_n": 128, "block_k": 256, "waves_per_eu": 1},
     (16, 2112, 7168):  {"kernel": "dot_scaled", "block_m": 16, "block_n": 128, "block_k": 512,
                         "split_k": 14, "b_cache": ".cg", "waves_per_eu": 3},
@@ -152,7 +148,7 @@ def take_step(acc, loaded, sources, k0, following, k1, END: tl.constexpr, PLAN: 
     SLICES: tl.constexpr = PLAN.block_k // SLICE_K
     a, runs, codes = loaded
     EARLY: tl.constexpr = len(codes)
-    shared: tl.tuple = ()
+    shared = ()
     for i in gl.static_range(SLICES):
         shared += (PLAN.share(PLAN.round(a[i] + sources.rotation, PLAN)),)
         if i >= EARLY:
@@ -165,13 +161,13 @@ def take_step(acc, loaded, sources, k0, following, k1, END: tl.constexpr, PLAN: 
             a += (load_a(following, k1 + i * SLICE_K, END),)
         runs = load_slice(following.scales, k1, END, PLAN.b_cache)
 
-    operands: tl.tuple = ()
+    operands = ()
     for i in gl.static_range(SLICES):
         scales = read_b_scales(b_lds, i * SLICE_K, (END - k0) // 32 if END % 256 else None, PLAN)
         operands += ((scales,) if PLAN.paced else (scales, PLAN.read(shared[i], PLAN.k_warps, PLAN.sums)),)
     if SLICES > 1 and PLAN.bits == 4 and not PLAN.paced:
         acc = asm_fence(acc)  # Every read of LDS is issued before the first MFMA waits for one.
-    next_codes: tl.tuple = ()
+    next_codes = ()
     for i in gl.static_range(SLICES):
         if PLAN.paced and following is not None:
             a += (load_a(following, k1 + i * SLICE_K, END),)
@@ -210,11 +206,11 @@ def read_b_scales(lds, first: tl.constexpr, groups, PLAN: tl.constexpr):
 @gluon.jit
 def load_step(sources, k0, END: tl.constexpr, PLAN: tl.constexpr):
     """Loads return in order. With A's first, it is quantized while B is still on its way."""
-    a: tl.tuple = ()
+    a = ()
     for i in gl.static_range(0, PLAN.block_k, PLAN.slice_k):
         a += (load_a(sources, k0 + i, END),)
     runs = load_slice(sources.scales, k0, END, PLAN.b_cache)
-    codes: tl.tuple = ()
+    codes = ()
     # A wave stalls at a load while L1 has its fill in flight. B's later slices can wait until A is being quantized.
     for i in gl.static_range(0, PLAN.slice_k if PLAN.interleave else PLAN.block_k, PLAN.slice_k):
         codes += (load_slice(sources.codes, k0 + i, END, PLAN.b_cache),)
@@ -255,11 +251,6 @@ def tile_origin(m, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 
 
 @triton.jit
-def load_bias(bias, columns, end):
-    return tl.load(bias + tl.minimum(columns, end - 1))[None, :]
-
-
-@triton.jit
 def result_offsets(rows, columns, m, N: tl.constexpr, PARTIAL: tl.constexpr):
     """Where a tile goes in the result, or if PARTIAL in the partial sums [splits, M, N], and what lies inside."""
     inside = (rows < m)[:, None]
@@ -268,13 +259,6 @@ def result_offsets(rows, columns, m, N: tl.constexpr, PARTIAL: tl.constexpr):
     if PARTIAL:
         rows += tl.program_id(1) * m
     return rows[:, None] * N + columns[None, :], inside
-
-
-# ---- backends/gfx950/grouped_rows.py
-# shared_rows over a stack of experts. A workgroup stays on its CU and takes tile after tile.
-# The routing is known only on the GPU. So the kernel chooses its tiles' width there, to fill whole rounds of workgroups.
-
-XCDS = tl.constexpr(8)
 
 
 # ---- backends/gfx950/lanes.py
@@ -416,7 +400,7 @@ def begin_sums(acc, bias, span):
     LAYOUT: tl.constexpr = acc.type.layout if acc.shape[0] == 1 else summing_layout(gl.num_warps(), acc.shape)
     n = span[0] // 32 * 32 + gl.arange(0, acc.shape[2], gl.SliceLayout(0, gl.SliceLayout(0, LAYOUT)))
     biases = () if bias is None else (gl.amd.cdna4.buffer_load(bias, n, n < span[1]),)
-    lds: tl.tuple = ()
+    lds = ()
     if acc.shape[0] > 1:
         lds = (gl.allocate_shared_memory(gl.float32, acc.shape, gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0])),)
     return biases, lds
@@ -496,8 +480,6 @@ def reduce_partials(partials, bias, out, m, N: tl.constexpr, SPLITS: tl.constexp
     total = tl.load(partials + index, inside)
     for split in tl.static_range(1, SPLITS):  # Unrolled, so that every load is in flight before the first sum.
         total += tl.load(partials + (split * size + index), inside)
-    if bias is not None:
-        total += tl.load(bias + index % N).to(tl.float32)
     tl.store(out + index, total.to(out.dtype.element_ty), inside, cache_modifier=".wt")
 
 
@@ -540,8 +522,6 @@ def plain_gemm(out, a, b, scales, a_scales, bias, m, row_stride, column_stride, 
     inputs, strides = (a, b, scales, a_scales), (row_stride, column_stride)
     acc = tile_product(inputs, strides, rows, n0, N, K, STEPS, PLAN)
     columns = n0 + tl.arange(0, PLAN.block_n)
-    if bias is not None:
-        acc += load_bias(bias, columns, N)
     offsets, inside = result_offsets(m0 + tl.arange(0, PLAN.block_m), columns, m, N, PARTIAL)
     tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=PLAN.out_cache)
 
@@ -618,12 +598,6 @@ def amax_bits(groups):
 @triton.jit
 def split_pairs(x):
     return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
-
-
-@triton.jit
-def bfloat16_parts(x):
-    high = x.to(tl.float32).to(tl.bfloat16)
-    return high, (x.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)
 
 
 # ---- runtime/problem.py
@@ -762,13 +736,6 @@ def shuffled_codes_shape(n, k):
 
 def shuffled_scales_shape(n, k):
     return -(-n // 256) * 256, -(-k // (8 * GROUP_SIZE)) * 8
-
-
-def shuffle_codes(codes):
-    n, width = codes.shape
-    rows, _ = shuffled_codes_shape(n, 2 * width)
-    tiles = pad(codes, (0, 0, 0, rows - n)).reshape(rows // 16, 16, width // 16, 16)
-    return tiles.transpose(1, 2).contiguous().view(rows, width)
 
 
 def unshuffle_codes(shuffled, n):
@@ -1045,11 +1012,6 @@ def scale_values(exponents):
     return tl.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
 
 
-@triton.jit
-def decode_nibbles(codes, scales):
-    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126 * scales
-
-
 # ---- backends/common/rounding.py
 
 @triton.jit
@@ -1067,9 +1029,6 @@ def round_rows(a, out, rows, row_stride, column_stride, K: tl.constexpr, PLAN: t
     group, place = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
     row, column = group // (K // 32), group % (K // 32) * 32 + place
     x = PLAN.round(tl.load(a + (row * row_stride + column * column_stride), row < rows))
-    if x.dtype != out.dtype.element_ty:
-        x, rest = bfloat16_parts(x)
-        tl.store(out + (rows * K + 32 * group + place), rest, row < rows)
     tl.store(out + (32 * group + place), x, row < rows)
 
 
@@ -1273,15 +1232,34 @@ def leaderboard_heuristic(problem):
 # ---- backends/portable/dot.py
 
 @triton.jit
+def weight_of(spread, scales):
+    value = (spread & 0x81C00000).to(tl.float32, bitcast=True) * 2.0**126 * scales
+    return (value.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def decode_tile(codes, exponents):
+    N: tl.constexpr = exponents.shape[0]
+    GROUPS: tl.constexpr = exponents.shape[1]
+    even, odd = tl.split(codes.trans().reshape(N, GROUPS, 4, 2, 2).to(tl.uint32))
+    low, high = tl.split(even | odd << 8)
+    words = low | high << 16
+    low = words << 2 & 0x01DC01DC | words << 8 & 0xFE23FE23
+    high = words >> 6 & 0x01DC01DC | words & 0xFE23FE23
+    pairs = tl.join(tl.join(low << 16, low), tl.join(high << 16, high))
+    scales = scale_values(exponents)[:, :, None, None, None]
+    return tl.join(weight_of(pairs << 4, scales), weight_of(pairs, scales)).reshape(N, 32 * GROUPS)
+
+
+@triton.jit
+def add_product(acc, x, weights, PLAN: tl.constexpr):
+    return tl.dot(weights, x.trans(), acc.trans()).trans() if PLAN.weights_first else tl.dot(x, weights.trans(), acc)
+
+
+@triton.jit
 def decoded_dot(x, codes, exponents, acc, PLAN: tl.constexpr):
-    groups = codes.trans().reshape(exponents.shape[0], exponents.shape[1], 16).to(tl.int32)
-    scales, halves = scale_values(exponents)[:, :, None], split_pairs(x)
-    for i in tl.static_range(2):
-        values = decode_nibbles(groups << 28 - 4 * i, scales).to(tl.uint32, bitcast=True)
-        weights = (values >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-        weights, half = weights.reshape(codes.shape[1], codes.shape[0]).trans(), halves[i]
-        acc = tl.dot(half, weights, acc)
-    return acc
+    weights = decode_tile(codes, exponents)
+    return add_product(acc, x, weights, PLAN)
 
 
 # ---- backends/portable/plans.py
@@ -1295,17 +1273,28 @@ class PortablePlan(PlainPlan):
         a, before = "a", Schedule(())
         if problem.activation_bits != 16:
             a, before, problem = "a_rounded", rounding_schedule(problem), problem._replace(strides=None)
-        inputs, plan = (a, "b", "scales", "scales"), as_constexpr(self, a_bits=16, multiply=decoded_dot, fence=None)
+        weights_first = self.block_m > 16 or problem.gpu.arch.startswith("gfx")
+        plan = as_constexpr(self, a_bits=16, multiply=decoded_dot, fence=None, weights_first=weights_first)
+        inputs = a, "b", "scales", "scales"
         return before.then(self.schedule(plain_gemm, problem, inputs, PLAN=plan))
+
+
+def tallest_tile(problem):
+    if problem.gpu.arch.startswith("sm7"):
+        return 32
+    has_terms = problem.dtype == torch.float16 and problem.activation_bits == 16
+    return 128 >> problem.gpu.arch.startswith("gfx1") >> has_terms
 
 
 def portable_heuristic(problem):
     m, n, k = problem.shape
-    block_k = 256 if problem.gpu.arch.startswith("gfx9") else 128
-    if m > 64 and not problem.gpu.arch.startswith("gfx1") and problem.dtype == torch.bfloat16:
-        return PortablePlan(block_m=64, block_n=128, block_k=block_k, warps=8)
-    plan = PortablePlan(block_m=16 if m <= 16 else 32, block_n=64, block_k=block_k)
-    return replace(plan, split_k=max(1, min(4 * problem.gpu.processors // plan.tiles(m, n), k // 512, 8)))
+    block_m = min(max(16, 1 << (m - 1).bit_length()), tallest_tile(problem))
+    block_k = 256 if problem.gpu.arch.startswith("gfx9") and block_m <= 32 else 128
+    warps = 8 if problem.gpu.arch.startswith("gfx1") and block_m > 16 else 4
+    stages = 2 if problem.gpu.arch.startswith("gfx") else 3
+    plan = PortablePlan(block_m=block_m, block_n=64, block_k=block_k, warps=warps, stages=stages)
+    workgroups = (8 if block_m <= 32 else 2) * problem.gpu.processors
+    return replace(plan, split_k=max(1, min(workgroups // plan.tiles(m, n), k // 512, 8)))
 
 
 # ---- formats/validate.py
@@ -1425,8 +1414,6 @@ class AiterPlan(Plan):
         m, n, k = problem.shape
         if not aiter_is_safe(m, n, k):
             raise ValueError(f"aiter's GEMM is not safe for N, K = {n}, {k}: it needs N % 512 == 0 and K % 256 == 0")
-        if problem.has_bias or problem.dtype != torch.bfloat16:
-            return quantize_once_plan(m, n).prepare(problem)
         multiply = aiter_gemm()
         if multiply is None:
             raise RuntimeError("the aiter plan needs AMD's aiter (github.com/ROCm/aiter), which is not installed")
@@ -1447,8 +1434,8 @@ class AiterPlan(Plan):
 # ---- upload.py
 # How custom_kernel chooses a plan and launches it. The package's own dispatcher takes less host time.
 
-PLANS: dict[Any, Any] = {plan.kernel: plan for plan in (SharedRowsPlan, DotScaledPlan, AiterPlan)}
-BROKEN: set[Plan] = set()  # Plans that failed to compile, which takes seconds to learn again.
+PLANS = {plan.kernel: plan for plan in (SharedRowsPlan, DotScaledPlan, AiterPlan)}
+BROKEN = set()  # Plans that failed to compile, which takes seconds to learn again.
 LAUNCHING = threading.Lock()  # Triton marks a kernel as loaded before it is.
 
 
@@ -1496,7 +1483,7 @@ def choose_plan(problem):
     if problem.gpu.arch != "gfx950":
         return TorchPlan() if problem.gpu.arch == "cpu" else portable_heuristic(problem)
     entry = dict(GFX950.get(problem.shape, {}))
-    plan: Plan = PLANS[entry.pop("kernel")](**entry) if entry else leaderboard_heuristic(problem)
+    plan = PLANS[entry.pop("kernel")](**entry) if entry else leaderboard_heuristic(problem)
     return gfx950_plain_plan(problem) if plan in BROKEN else plan
 
 

@@ -18,8 +18,16 @@ ENTRY_MODULES = ("mxfp4_mm.leaderboard.configs", "mxfp4_mm.upload")
 MARKER = "# Everything below is written by tools/bundle.py. Edit the files that it names, then run it again.\n"
 # The kernels come in this order, each followed by its helpers.
 KERNELS = ("shared_rows_gemm", "reduce_partials", "pipelined_gemm", "quantize_groups", "plain_gemm")
-# The leaderboard's problem has 4-bit activations in bfloat16, one weight and no rotation, so it takes none of these.
-NEVER = ("problem.experts", "problem.activation_bits != 4", "problem.rotation", "half.dtype == tl.float16")
+# The leaderboard's problem has 4-bit activations in bfloat16, one weight, no bias and no rotation: these never hold.
+NEVER = (
+    "problem.experts",
+    "problem.activation_bits != 4",
+    "problem.rotation",
+    "bias is not None",
+    "problem.has_bias or problem.dtype != torch.bfloat16",
+    "x.dtype == tl.float16",
+    "x.dtype != out.dtype.element_ty",
+)
 # What a plan has only to check its options. The upload's plans are fixed, and the package's tests check those.
 CHECKS = ("__post_init__", "require", "require_stages", "widths", "depths")
 # The upload does without this large kernel unless configs.py pins it.
@@ -100,13 +108,15 @@ def without_dead_code(source: str) -> str:
 
 
 def without_annotations(source: str) -> str:
-    """Functions' type annotations are a tenth of the file, and Triton needs only `constexpr`."""
+    """Type annotations are a tenth of the file. Triton needs only `constexpr`, and classes those of their fields."""
     lines = source.encode().splitlines(keepends=True)
     text, starts = b"".join(lines), [0, *itertools.accumulate(map(len, lines))]
-    cuts = []
-    for node in ast.walk(ast.parse(source)):
+    nodes, cuts = list(ast.walk(ast.parse(source))), []
+    fields = [member for node in nodes if isinstance(node, ast.ClassDef) for member in node.body]
+    for node in nodes:
         note, sign = (node.returns, b" ->") if isinstance(node, ast.FunctionDef) else (None, b":")
-        note = node.annotation if isinstance(node, ast.arg) else note
+        if isinstance(node, ast.arg) or (isinstance(node, ast.AnnAssign) and node.value and node not in fields):
+            note = node.annotation
         if note and "constexpr" not in ast.unparse(note):
             first = text.rindex(sign, 0, starts[note.lineno - 1] + note.col_offset)
             cuts.append((first, starts[(note.end_lineno or 0) - 1] + (note.end_col_offset or 0)))
@@ -177,8 +187,9 @@ def parts_in_import_order(root: Path, ending: str) -> list[Part]:
 
 
 def used_names(node: ast.AST) -> list[str]:
-    """In the order of the text."""
-    names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+    """In the order of the text. A function's parameters hide the top-level names that they share."""
+    hidden = {parameter.arg for parameter in node.args.args} if isinstance(node, ast.FunctionDef) else set()
+    names = [name for name in ast.walk(node) if isinstance(name, ast.Name) and name.id not in hidden]
     return [name.id for name in sorted(names, key=lambda name: (name.lineno, name.col_offset))]
 
 
