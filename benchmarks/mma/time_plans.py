@@ -1,4 +1,4 @@
-"""Times the mma and portable backends' plans on the GPU at hand, beside Marlin and bf16 cuBLAS. Writes CSV."""
+"""Times the mma backend's plans on the GPU at hand, beside Marlin and bf16 cuBLAS. Writes CSV."""
 
 import csv
 import functools
@@ -30,7 +30,7 @@ TOLERANCES = {4: 0.25, 8: 0.08, 16: 0.015}  # of the norm, against unrounded act
 Name = tuple[int, str]  # the activations' bits, and a plan or a peer
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def weight(n: int, k: int) -> tuple[Any, Any, torch.Tensor]:
     """Plain, packed and dequantized."""
     generator = torch.Generator(DEVICE).manual_seed(0)
@@ -39,7 +39,7 @@ def weight(n: int, k: int) -> tuple[Any, Any, torch.Tensor]:
     return plain, mxfp4_mm.pack(*plain), mxfp4_mm.dequantize(*plain).bfloat16()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def marlin_layer(n: int, k: int) -> Any:
     return importlib.import_module("mxfp4_mm.cli.benchmark.marlin").dense_layer(*weight(n, k)[0])
 
@@ -59,13 +59,8 @@ class Dense:
         return torch.randn(self.m, self.k, device=DEVICE).bfloat16()
 
     def plans(self, bits: int) -> Iterator[Plan]:
-        problem, portable = (
-            Problem(self.m, self.n, self.k, current_gpu(), activation_bits=bits),
-            backend_for("portable"),
-        )
+        problem = Problem(self.m, self.n, self.k, current_gpu(), activation_bits=bits)
         yield from ranked_plans(problem)[: 6 if bits != 16 or self.m > 256 else 40]
-        yield from portable.contenders(problem) if bits == 16 and self.m <= 17 and self.n == 4096 else ()
-        yield portable.choose(problem)
 
     def ours(self) -> dict[Name, Call]:
         packed = weight(self.n, self.k)[1]

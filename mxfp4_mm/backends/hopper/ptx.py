@@ -93,7 +93,9 @@ def mbarrier_expect(address: tl.tensor, size: tl.tensor) -> None:
 
 @gluon.jit
 def mbarrier_arrive_after_copies(address: tl.tensor) -> None:
-    execute("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (address,))
+    """The maximum keeps ptxas from making an offset of part of the address, which racecheck would not follow."""
+    code: tl.constexpr = "{.reg .b32 x; max.s32 x, $1, 0; cp.async.mbarrier.arrive.noinc.shared::cta.b64 [x];}"
+    execute(code, ",r", (address,))
 
 
 @gluon.jit
