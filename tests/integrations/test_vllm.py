@@ -21,7 +21,7 @@ import vllm_models  # isort: skip  # It sets vLLM's environment.
 
 import torch
 import vllm
-from tiny_models import CHECKPOINTS, edited, error, tiny, twin
+from tiny_models import CHECKPOINTS, edited, error, retrained, tiny, twin
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, FusedMoEMethodBase
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethodBase
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
@@ -37,7 +37,6 @@ from vllm_models import (
     methods,
     ours,
     reload,
-    retrained,
     rotated,
 )
 

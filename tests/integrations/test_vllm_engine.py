@@ -20,8 +20,8 @@ if importlib.util.find_spec("vllm") is None:
 import httpx
 import peft
 import torch
-from tiny_models import CHECKPOINTS, twin
-from vllm_models import ENGINE, ENGINE_ENVIRONMENT, TOKENS, TOLERANCE, retrained
+from tiny_models import CHECKPOINTS, retrained, twin
+from vllm_models import ENGINE, ENGINE_ENVIRONMENT, TOKENS, TOLERANCE
 
 from tools import bench_vllm
 
@@ -88,7 +88,7 @@ def test_adapters_for_linear_layers_and_for_experts_are_applied(name, tmp_path):
         expected += [linear, base]
     else:
         arguments["enable_mixed_moe_lora_format"] = True  # PEFT adapts transformers' stacks of experts.
-        steps[1]["reload"] = CHECKPOINTS / name  # vLLM's loader for gpt-oss cannot, under adapters.
+        steps[1]["reload"] = CHECKPOINTS / name
     requests = [request for engine in generated(tmp_path, *engines) for step in engine for request in step]
     for stock, request in zip(expected, requests, strict=True):
         assert distance(stock, *request) <= 4 * TOLERANCE[16]

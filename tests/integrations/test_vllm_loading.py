@@ -17,11 +17,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from test_vllm_engine import generated
-from tiny_models import CHECKPOINTS, edited, error, tiny
+from tiny_models import CHECKPOINTS, edited, error, retrained, tiny
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
-from vllm_models import feed_forward, loaded, logits, methods, reload, retrained
+from vllm_models import feed_forward, loaded, logits, methods, reload
 
 import mxfp4_mm
 

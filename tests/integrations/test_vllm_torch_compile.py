@@ -7,10 +7,10 @@ import pytest
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM: run .ci/vllm", allow_module_level=True)
 
-from vllm_models import TOLERANCE, engine_config, loaded, logits, reload, retrained, rotated  # isort: skip
+from vllm_models import TOLERANCE, engine_config, loaded, logits, reload, rotated  # isort: skip
 
 import torch
-from tiny_models import EXPERTS, error, tiny
+from tiny_models import EXPERTS, error, retrained, tiny
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode

@@ -18,7 +18,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="")  # Otherwise it disowns a Triton that
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # As in its CPU worker, torch.accelerator then does nothing.
-from tiny_models import edited, retrained  # noqa: F401
+from tiny_models import edited
 from vllm import EngineArgs
 from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
