@@ -46,7 +46,7 @@ class Cursor(NamedTuple):
 @gluon.constexpr_function
 def pending_batches(rows: int, config: Constexprs) -> int:
     """That may still run during a decode, in the loop for `rows` of a tile. ptxas never frees their registers."""
-    return int(rows == config.block_m or bool(config.is_small))
+    return 1 if rows == config.block_m or config.is_small else 0
 
 
 @gluon.constexpr_function

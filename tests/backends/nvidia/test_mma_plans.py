@@ -26,21 +26,28 @@ GPUS = [
 ROUTES = {"dense": {}, "gate_up": {"experts": 32, "top_k": 4, "gate": (7.0, 1.702, 1.0)}, "down": {"experts": 32}}
 
 
-# Each tile of each GPU in each mode. Every split of K shares a variant. A that is rounded first has 16 bits.
-VARIANTS = [
-    pytest.param(
-        gpu, replace(plan, fused=bits != 16), bits, dtype, route, id=f"{gpu.arch} {plan} {bits} {dtype} {route}"
-    )
+MODES = [(dtype, route) for route in ROUTES for dtype in (torch.bfloat16, torch.float16)]
+# Every split of K shares a variant, and A that is rounded first has 16 bits.
+PLANS = [
+    (gpu, replace(plan, fused=bits != 16), bits)
     for gpu in GPUS
     for height in HEIGHTS
     for plan in tiles_of(height, gpu.shared_bytes)
     for bits in ((4, 8, 16) if height <= 16 else (16,))
-    for dtype in (torch.bfloat16, torch.float16)
-    for route in ROUTES
 ]
 
 
-@pytest.mark.parametrize(("gpu", "plan", "bits", "dtype", "route"), VARIANTS)
+def variants():
+    """Each plan of each GPU in one of the modes, which take turns, and with --slow in all."""
+    for index, (gpu, plan, bits) in enumerate(PLANS):
+        for place, (dtype, route) in enumerate(MODES):
+            marks = [pytest.mark.slow] * (place != (index + index // len(MODES)) % len(MODES))
+            yield pytest.param(
+                gpu, plan, bits, dtype, route, id=f"{gpu.arch} {plan} {bits} {dtype} {route}", marks=marks
+            )
+
+
+@pytest.mark.parametrize(("gpu", "plan", "bits", "dtype", "route"), list(variants()))
 def test_every_tile_compiles_fits_and_does_not_spill(compile_for, tmp_path, gpu, plan, bits, dtype, route):
     problem = Problem(400, 5760, 2880, gpu, dtype, has_bias=True, activation_bits=bits, **ROUTES[route])
     (compiled,) = compile_for(GPUTarget("cuda", int(gpu.arch[2:]), 32), plan, problem)
