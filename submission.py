@@ -1502,7 +1502,7 @@ def run_schedule(schedule, problem, tensors):
         for step in schedule.steps:
             operands = [tensors[name] for name in step.tensors]
             if isinstance(step, Launch):
-                step.kernel[step.grid](*operands, **step.arguments)
+                step.kernel[step.grid](*operands, enable_fp_fusion=True, **step.arguments)
             elif (returned := step.function(*operands)) is not None:
                 result = returned
     return result

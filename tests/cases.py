@@ -58,6 +58,7 @@ every_unsplit_kernel = pytest.mark.parametrize(
     CPU_CASES + [case for case in GFX950_CASES if not case.id.endswith("+split")] + GPU_CASES,
     indirect=["backend"],
 )
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 on_gpu = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS], indirect=True
 )

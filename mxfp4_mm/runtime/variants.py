@@ -34,7 +34,8 @@ class TypedPointer:
 
 def compile_variant(kernel: Any, types: tuple[TensorType, ...], arguments: Mapping[str, Any]) -> Any:
     pointers = [kind and TypedPointer(*kind) for kind in types]
-    return kernel.run(*pointers, grid=(1,), warmup=True, **arguments)
+    # Fused multiply-adds stop being the default after Triton 3.9.
+    return kernel.run(*pointers, grid=(1,), warmup=True, enable_fp_fusion=True, **arguments)
 
 
 class Variant(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -145,11 +146,21 @@ def save_as_before_torch_1_6(state, path):
     torch.save(state, path, _use_new_zipfile_serialization=False)
 
 
+def torch_reads(path):
+    try:
+        return bool(torch.load(path, weights_only=True))
+    except pickle.UnpicklingError:
+        return False
+
+
 @pytest.mark.parametrize("save", [torch.save, save_as_shards, save_as_views, save_compressed, save_as_before_torch_1_6])
-def test_torchs_files_give_what_safetensors_do(save, tmp_path):
+def test_torchs_files_give_what_safetensors_do(save, tmp_path, capsys):
     model = tiny("llama", tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "safetensors")
     pickled(lambda path: save(model.state_dict(), path))(tmp_path / "safetensors", tmp_path / "torch")
+    if save is save_as_before_torch_1_6 and not torch_reads(tmp_path / "torch" / "pytorch_model.bin"):
+        assert convert(tmp_path / "torch", tmp_path / "ours") == 2 and "before torch 1.6" in capsys.readouterr().err
+        return
     written = []
     for name in ("safetensors", "torch"):
         assert convert(tmp_path / name, tmp_path / name / "ours") == 0

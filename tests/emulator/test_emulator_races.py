@@ -5,9 +5,14 @@ import torch
 import triton
 import triton.language as tl
 from handwritten import run
+from packaging.version import Version
 
 from mxfp4_mm.emulator import DeadlockError, MemoryRaceError, emulate, launch
 from mxfp4_mm.emulator.orders import ORDERS
+
+needs_bare_releases = pytest.mark.skipif(
+    Version(triton.__version__) >= Version("3.9"), reason="Triton adds the barrier"
+)
 
 
 def integers(*shape):
@@ -53,7 +58,7 @@ def test_split_k_behind_an_acquire_and_a_release(order):
         ("relaxed", True, "still be in its XCD's L2"),
         ("acquire", True, "still be in its XCD's L2"),
         ("release", True, "stale line"),
-        ("acq_rel", False, "without waiting for it at a barrier"),
+        pytest.param("acq_rel", False, "without waiting for it at a barrier", marks=needs_bare_releases),
     ],
 )
 def test_split_k_with_less(sem, barrier, report, order):

@@ -6,7 +6,7 @@ from threading import Barrier
 import numpy as np
 import pytest
 import torch
-from cases import assert_right, random_matrix
+from cases import assert_right, needs_jit_trace, random_matrix
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -190,9 +190,10 @@ def test_opcheck(device, has_bias):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [lambda call, x: make_fx(call)(x), torch.jit.trace], ids=["make_fx", "jit"])
-def test_tracers_record_the_operator(trace):
+@pytest.mark.parametrize("tracer", ["make_fx", pytest.param("jit", marks=needs_jit_trace)])
+def test_tracers_record_the_operator(tracer):
     packed, bias, expected = weights()
+    trace = torch.jit.trace if tracer == "jit" else lambda call, x: make_fx(call)(x)
     traced = trace(lambda x: linear4(x, packed, bias), random_matrix(3, K, 0))
     x = random_matrix(3, K, 2)
     assert "mxfp4_mm.linear" in traced.code and torch.equal(traced(x), expected(x, bias))

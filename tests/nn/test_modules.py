@@ -8,7 +8,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from cases import random_matrix
+from cases import needs_jit_trace, random_matrix
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.checkpoint import state_dict as distributed
@@ -317,6 +317,7 @@ def test_parameters_can_be_broadcast_as_torch_distributed_does(make, model):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_jit_trace
 def test_jit_traces_it(model):
     x = random_matrix(3, K, 1)
     assert torch.equal(torch.jit.trace(model, X)(x), model(x))

@@ -65,6 +65,9 @@ def read_pickle(file: str) -> dict[str, Lazy]:
             raise ValueError(f"{file} holds more than tensors, and loading it could run code") from None
         if "unable to mmap" in str(error):
             raise ValueError(f"torch cannot map {file}, which may be larger than memory ({error})") from None
+        if "not in the zipfile format" in str(error) and is_bare_pickle(file):
+            advice = "convert it with torch 2.14 or older"
+            raise ValueError(f"{file} is in the format before torch 1.6, which this torch refuses: {advice}") from None
         raise damaged(file, type(error).__name__) from None
     if not isinstance(state, dict) or not all(isinstance(each, torch.Tensor) for each in state.values()):
         raise ValueError(f"{file} is not a state dict: it must map names to tensors")
@@ -80,6 +83,11 @@ def read_pickle(file: str) -> dict[str, Lazy]:
         layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         tensors[key] = Lazy(layout, functools.partial(mapped, file, tensor.data_ptr() - base, layout))
     return tensors
+
+
+def is_bare_pickle(file: str) -> bool:
+    with open(file, "rb") as start:
+        return start.read(1) == pickle.PROTO
 
 
 def first_storage(file: str) -> int | None:
