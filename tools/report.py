@@ -22,8 +22,9 @@ DENSE = {
     "16-bit activations": "h100-16bit.json",
 }
 BENCH = DENSE | {"Experts": "h100-experts.json"}
-DATA, MODEL = "Unusual data", "A whole model"  # from benchmarks/hopper/data.py and tools/bench_model.py
-FILES = BENCH | {DATA: "h100-data.json", MODEL: "h100-model.json"}
+# From data.py and rotation.py in benchmarks/hopper, and from tools/bench_model.py.
+DATA, ROTATION, MODEL = "Unusual data", "Rotation", "A whole model"
+FILES = BENCH | {DATA: "h100-data.json", ROTATION: "h100-rotation.json", MODEL: "h100-model.json"}
 START, END = "<!-- Written by tools/report.py -->", "<!-- End of what tools/report.py writes -->"
 COLOURS = ("#0072b2", "#e69f00", "#cc79a7", "#009e73")
 PLAIN, MOST_DECODE_ROWS = "bf16 cuBLAS", 128
@@ -88,6 +89,16 @@ def data_table(report: Row) -> str:
     return f"{method}\n\n{markdown_table(['data', *modes], lines)}"
 
 
+def rotation_cost(report: Row) -> str:
+    *_, second, worst = rows = sorted(report["rows"], key=lambda row: row["ratio"])
+    return (
+        f"On {report['device']}, a rotation in blocks of {report['size']} makes a 4-bit call take "
+        f"{report['geometric_mean']['all']:.2f}x as long, as a geometric mean over {len(rows)} shapes of `models` and "
+        f"`sweep`. The worst is {worst['ratio']:.2f}x, at M, N, K = {', '.join(map(str, worst['shape']))}, and the "
+        f"next is {second['ratio']:.2f}x."
+    )
+
+
 def full_tables(results: Results) -> str:
     parts = [f"## {heading}\n\n{render(results[heading])}" for heading in BENCH if heading in results]
     head = "`tools/report.py` writes this page. [The benchmarks](../../docs/benchmarks.md) give the method."
@@ -99,7 +110,7 @@ def with_tables(page: str, results: Results) -> str:
     _, end, after = rest.partition(END)
     if not (start and end):
         raise ValueError(f"{PAGE.name} needs the lines {START} and {END}, in that order")
-    sections = {DATA: data_table, MODEL: bench_model.render}
+    sections = {DATA: data_table, ROTATION: rotation_cost, MODEL: bench_model.render}
     parts = [f"## {name}\n\n{section(results[name])}" for name, section in sections.items() if name in results]
     return "\n\n".join([f"{before}{START}", "## Summary", summary(results), *parts, f"{END}{after}"])
 

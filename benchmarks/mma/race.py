@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import statistics
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -113,7 +114,10 @@ def main() -> None:
     for model, routing, tokens in itertools.product(MODELS[:2], ROUTINGS, TOKEN_COUNTS):  # Marlin has gpt-oss's gate.
         races.append(ExpertsRace(ExpertsCase(model, tokens, routing, 16, "sm", "cuda")))
     rehearse([[partial(compile_ours, race)] for race in races], jobs)
-    rows = [race.row() for race in races]
+    rows = []
+    for race in races:
+        rows.append(race.row())
+        print(json.dumps(rows[-1]), file=sys.stderr)
     report = {"device": torch.cuda.get_device_name(), "versions": software_versions(), "repeats": REPEATS}
     print(json.dumps(report | {"summary": summarize(rows), "rows": rows}, indent=1))
 

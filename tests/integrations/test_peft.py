@@ -51,7 +51,8 @@ def adapter_gradients(model, tokens=TOKENS):
     model.zero_grad()
     tokens = tokens.to(next(model.parameters()).device)
     model(tokens, labels=tokens).loss.backward()
-    return {name: weight.grad.float().cpu() for name, weight in model.named_parameters() if weight.requires_grad}
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name: each.to("cpu", torch.float32, copy=True) for name, each in gradients.items()}  # .cuda() moves them.
 
 
 def joined(tensors):
