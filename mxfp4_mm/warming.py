@@ -132,6 +132,11 @@ def warm_up(
         raise ValueError("max_tokens must be positive, got 0")
     if dtype is not None and dtype not in ACTIVATION_DTYPES:
         raise TypeError(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
+    run_jobs(layer_jobs(module, top_k, dtype), max_tokens, progress)
+
+
+def layer_jobs(module: nn.Module, top_k: int | None, dtype: torch.dtype | None) -> list[Job]:
+    """One for each kind of layer."""
     jobs: dict[Hashable, Job] = {}
     for name, layer in module.named_modules(prefix="module"):
         if not isinstance(layer, MXFP4Linear | MXFP4Experts):
@@ -152,8 +157,12 @@ def warm_up(
             jobs[kind] = experts_job(layer, x_dtype, checked_top_k(module, top_k))
     if not jobs:
         raise ValueError("module holds no MXFP4Linear and no MXFP4Experts")
+    return list(jobs.values())
+
+
+def run_jobs(jobs: list[Job], max_tokens: int, progress: bool) -> None:
     survey = Survey()
-    steps = [(job, m) for m in token_counts(max_tokens) for job in jobs.values() if survey.finds_more(job, m)]
+    steps = [(job, m) for m in token_counts(max_tokens) for job in jobs if survey.finds_more(job, m)]
     with compiling([request for key, request in survey.requests.items() if key not in WARMED]):
         for job, m in tqdm(steps, "Compiling MXFP4 kernels", unit="plan", disable=not progress):
             job(gemm, m)

@@ -38,12 +38,21 @@ def scattered_scales(w: torch.Tensor) -> torch.Tensor:
 
 
 HEAD = slice(None), slice(128)
+EVERY_OTHER_GROUP = slice(None), torch.arange(K) // 32 % 2 == 0
+
+
+def large_with_zeros(zeros: object, w: torch.Tensor) -> torch.Tensor:
+    return times_in(zeros, 0.0, w * 2**13)
+
+
 # What is done to normal activations, and what to normal weights.
 CASES: dict[str, tuple[Change, Change]] = {
     "normal": (torch.clone, torch.clone),
     "A quarter of the rows NaN": (last_quarter_nan, torch.clone),
     "A head of the weights times 1e-6": (torch.clone, partial(times_in, HEAD, 1e-6)),
     "A head of the weights zero": (torch.clone, partial(times_in, HEAD, 0.0)),
+    "The same, among weights above 128": (torch.clone, partial(large_with_zeros, HEAD)),
+    "Half of the groups zero, among such weights": (torch.clone, partial(large_with_zeros, EVERY_OTHER_GROUP)),
     "One group of the weights times 1e-6": (torch.clone, partial(times_in, (5, slice(32, 64)), 1e-6)),
     "Scales scattered over 28 powers of two": (torch.clone, scattered_scales),
     "A head of the weights times 1e-20": (torch.clone, partial(times_in, HEAD, 1e-20)),

@@ -22,6 +22,15 @@ from mxfp4_mm.runtime.variants import TensorType
 # Takes the operands and, optionally, the tensor to write, and returns the result.
 Runner = Callable[..., torch.Tensor]
 Tensors = TypeVar("Tensors", Operands, ExpertOperands)
+# Takes the schedule of a layer of experts and its first GEMM, and adds the steps that write "ids" and "weights".
+Routes = Callable[[Schedule, Problem], Schedule]
+
+
+class Router(NamedTuple):
+    """For a call whose ids and weights are still to be written."""
+
+    routes: Routes
+    tensors: dict[str, torch.Tensor | None]  # that its steps read
 
 
 class Site(NamedTuple):
@@ -42,6 +51,7 @@ class Call(NamedTuple):
     types: dict[str, TensorType]  # of the operands, in their order
     shape: tuple[int, ...]  # of the result
     top_k: int = 0
+    routes: Routes | None = None
 
 
 class Choice(NamedTuple):
@@ -52,7 +62,8 @@ class Choice(NamedTuple):
         if not call.top_k:
             return self.plans[0].prepare(call.problems["dense"])
         gemms = map(Gemm, call.problems.values(), self.plans)
-        return self.backend.experts(dict(zip(call.problems, gemms, strict=True)), call.top_k)
+        layer = self.backend.experts(dict(zip(call.problems, gemms, strict=True)), call.top_k)
+        return call.routes(layer, call.problems["gate_up"]) if call.routes else layer
 
     def __str__(self) -> str:
         return "; ".join(map(str, self.plans))
@@ -150,6 +161,7 @@ class Dispatcher:
         gate: GateConstants | None,
         activation_bits: int,
         dry_run: bool = False,
+        router: Router | None = None,
     ) -> torch.Tensor:
         """A layer of experts, [T, H], for operands that the caller has validated. A dry run compiles, and returns x.
 
@@ -170,8 +182,13 @@ class Dispatcher:
         )
         layer = (*down.shape[:2], intermediate) if down is not None else (len(up), x.shape[1], intermediate)
         stacks, blocks, where = (up is not None, down is not None), (up_block, down_block), (x.device, active_driver())
-        run = self.experts_runner(ids.shape, layer, stacks, dtypes, aligned, gate, activation_bits, blocks, *where)
-        return x if dry_run else run(operands)
+        call = ids.shape, layer, stacks, dtypes, aligned, gate, activation_bits, blocks, *where
+        if router is None:
+            run = self.experts_runner(*call)
+            return x if dry_run else run(operands)
+        types = tuple([(name, None if t is None else (t.dtype, False)) for name, t in router.tensors.items()])
+        run = self.experts_runner(*call, router.routes, types)
+        return x if dry_run else run((*operands, *router.tensors.values()))
 
     def describe_site(self, device: torch.device, active: Any) -> Site:
         gpu, on_gpu = describe_gpu(device, active), device.type == "cuda"
@@ -228,6 +245,8 @@ class Dispatcher:
         rotations: tuple[int, int],
         device: torch.device,
         active: Any,
+        routes: Routes | None = None,
+        router_types: tuple[tuple[str, TensorType], ...] = (),
     ) -> Runner:
         site, (tokens, top_k), (experts, hidden, intermediate) = self.site(device, active), routing, layer
         m, dtype = tokens * top_k, dtypes[0]
@@ -251,10 +270,10 @@ class Dispatcher:
         types["gate_up_rotation"], types["down_rotation"] = ((torch.float32, True) if n else None for n in rotations)
         # With one stack, a GEMM's rows are no scratch tensor but the call's input or its result.
         fits = all(stacks) or all(map(limits.rows_fit, problems.values()))
-        if fits and (run := self.compile(Call(site, problems, types, shape, top_k))):
+        if fits and (run := self.compile(Call(site, problems, types | dict(router_types), shape, top_k, routes))):
             return run
-        if tokens == 1:
-            raise ValueError(f"with H = {hidden} and I = {intermediate}, one token needs over 2 GiB")
+        if tokens == 1 or routes:
+            raise ValueError(f"with H = {hidden} and I = {intermediate}, {tokens} token(s) need over 2 GiB")
         split, others = ceil_div(tokens, 2), (layer, stacks, dtypes, aligned, gate, bits, rotations, device, active)
         first, second = (self.experts_runner((count, top_k), *others) for count in (split, tokens - split))
         return functools.partial(in_two_parts, first, second, split, tokens, shape)
@@ -282,7 +301,7 @@ class Dispatcher:
 
     def family_of(self, call: Call, plan: Plan | None) -> Family:
         site, problems = call.site, call.problems.values()
-        all_but_m = *[problem[1:] for problem in problems], *call.types.values(), call.top_k
+        all_but_m = *[problem[1:] for problem in problems], *call.types.values(), call.top_k, call.routes
         families = self.families(site.device, site.driver, plan, all_but_m)
         rows = site.backend.planned_rows(next(iter(problems)))
         if rows not in families:

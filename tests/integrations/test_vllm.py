@@ -45,6 +45,7 @@ from mxfp4_mm.emulator import emulate
 from mxfp4_mm.integrations.vllm import linear
 from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig
 from mxfp4_mm.integrations.vllm.inventory import logger
+from mxfp4_mm.integrations.vllm.routing import MOST_TOKENS
 
 # Of each checkpoint: its activation bits, and how many linear and expert layers vLLM fuses its MXFP4 tensors into.
 MODELS = {
@@ -291,9 +292,45 @@ def test_biases_in_halves_are_interleaved_once_and_not_in_each_call():
             getattr(layer, name).copy_(tensor)
         layer.quant_method.process_weights_after_loading(layer)
         expected = mxfp4_mm.MXFP4Experts.from_packed(*stacks, activation_bits=4)(HIDDEN, **routing)
-        assert layer.quant_method.experts.interleaved and torch.equal(
-            layer.forward_modular(HIDDEN, **routing), expected
-        )
+        method = layer.quant_method
+        assert method.experts.interleaved and torch.equal(method.apply(layer, HIDDEN, **routing), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "routes"),
+    [
+        ({}, True),
+        ({"renormalize": False}, False),
+        ({"scoring_func": "sigmoid"}, False),
+        ({"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1}, False),
+        ({"e_score_correction_bias": torch.ones(4)}, False),
+        ({"routed_scaling_factor": 2.0}, False),
+    ],
+    ids=str,
+)
+def test_we_route_only_by_the_softmax_of_the_top_logits(options, routes):
+    with loaded(CHECKPOINTS / "quark-w4a4-moe") as model:
+        assert experts_of(model, **options).quant_method.is_monolithic == routes
+
+
+def test_vllm_routes_when_it_is_to_return_the_routes():
+    for wanted in (False, True):
+        with loaded(CHECKPOINTS / "gpt-oss", enable_return_routed_experts=wanted) as model:
+            assert model.model.layers[0].mlp.experts.is_monolithic != wanted
+
+
+@pytest.mark.parametrize("tokens", [5, MOST_TOKENS + 1])
+def test_our_routes_are_vllms(tokens, monkeypatch):
+    torch.manual_seed(0)
+    with loaded(CHECKPOINTS / "gpt-oss") as model:
+        runner = model.model.layers[0].mlp.experts
+        layer, is_padding = runner.routed_experts, torch.arange(tokens) == 3
+        x, logits = torch.randn(tokens, layer.hidden_size).bfloat16(), torch.randn(tokens, layer.global_num_experts)
+        weights, ids = runner.router.select_experts(x, logits)
+        expected = layer.quant_method.apply(layer, x, weights, ids)
+        torch.testing.assert_close(layer.forward_monolithic(x, logits), expected)
+        monkeypatch.setattr("mxfp4_mm.integrations.vllm.experts.get_moe_padding_mask", lambda count: is_padding[:count])
+        assert layer.forward_monolithic(x[:5], logits[:5]).any(1).tolist() == [True, True, True, False, True]
 
 
 @pytest.mark.parametrize("skip_bias_add", [False, True])

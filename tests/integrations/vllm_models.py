@@ -157,7 +157,7 @@ def run_rank(folder, rank):
                 results.append({"logits": logits(model), "feed_forward": feed_forward(model), "layers": ours(model)})
                 if arguments.get("enable_expert_parallel"):
                     experts, ids = model.model.layers[0].mlp.experts.routed_experts, torch.full((len(HIDDEN), 2), -1)
-                    results[-1]["padding"] = experts.forward_modular(HIDDEN, torch.ones(ids.shape), ids)
+                    results[-1]["padding"] = experts.quant_method.apply(experts, HIDDEN, torch.ones(ids.shape), ids)
         except ValueError as error:
             results.append({"error": str(error)})
     torch.save(results, folder / f"{rank}.pt")

@@ -131,7 +131,7 @@ def write_tile(
                 place,
                 config,
             )
-    if doubts.certain | doubts.saw_nan:
+    if doubts.certain | doubts.possible:
         # The warp writes its own columns again, now that the sums have freed their registers.
         for first in range(0, gl.where(needs_exact(doubts, place, work, config), place.rows, 0), 8):
             again = finish(sums_again(first, work, place, config), (1.0, 1.0), addends, place, config)

@@ -49,7 +49,7 @@ def any_scale_beyond(bases: Words, steps: Steps, place: Place, work: Work, confi
 
 @gluon.jit
 def any_group_beyond(bases: Words, steps: Steps, place: Place, work: Work, config: tl.constexpr) -> tl.tensor:
-    """The E5M2 table lets a group of zeros have any small scale. A multiplier of NaN does not."""
+    """A group of zeros may have any small scale."""
     codes, scales = expert_weights(work, place.expert)
     found, stop = gl.to_tensor(0), gl.minimum(steps.stop * config.stage_k, work.k) >> 5
     for quad in range(steps.first * config.stage_k >> 5, stop, 4):
@@ -59,17 +59,14 @@ def any_group_beyond(bases: Words, steps: Steps, place: Place, work: Work, confi
             scale = gl.load(scales + scale_offset(n, group, work.k), inside, 0).to(gl.int32)
             least, greatest = reach(bases[j], config.decode)
             found |= (scale > greatest).to(gl.int32)
-            if config.decode.to == "bf16":
-                found |= (inside & (scale < least)).to(gl.int32)
-            else:
-                words = load_global(codes + code_offset(n, 16 * group, work.k), inside & (scale < least), 4)
-                found |= words[0] | words[1] | words[2] | words[3]
+            words = load_global(codes + code_offset(n, 16 * group, work.k), inside & (scale < least), 4)
+            found |= words[0] | words[1] | words[2] | words[3]
     return in_any_lane(found & 0x77777777 != 0)
 
 
 @gluon.jit
 def first_row_is_nan(sums: Sums, place: Place, work: Work) -> tl.tensor:
-    """Weights out of reach make the sums of every row of A NaN."""
+    """Weights whose table entry is NaN make the sums of every row of A NaN."""
     return in_any_lane(in_valid_rows((sums[0] != sums[0], sums[2] != sums[2]), place, work) & (place.lane & 3 == 0))
 
 
@@ -77,7 +74,7 @@ def first_row_is_nan(sums: Sums, place: Place, work: Work) -> tl.tensor:
 def needs_exact(doubts: Doubts, place: Place, work: Work, config: tl.constexpr) -> tl.tensor:
     """A NaN in A needs no second computation. So the weights themselves decide."""
     needed, steps = doubts.certain, Steps(doubts.first, doubts.stop)
-    if doubts.saw_nan:  # noqa: SIM102 (Triton evaluates both sides of an `and`.)
+    if doubts.possible:  # noqa: SIM102 (Triton evaluates both sides of an `and`.)
         if any_scale_beyond(doubts.bases, steps, place, work, config):
             needed |= any_group_beyond(doubts.bases, steps, place, work, config)
     return needed

@@ -62,7 +62,8 @@ def make_decoder(shared: tl.tensor, bases: Words, place: Place, config: tl.const
     scales = shared + config.smem.scales + own_scales(place, config)
     tables = [row_table(shared + config.smem.table, base, config.decode) for base in bases]
     filler = bases[0] - 1 | bases[1] - 1 << 8
-    return Decoder(codes, scales, tables, filler, decode_constants(shared + config.smem.table, lane), lane)
+    constants = decode_constants(shared + config.smem.table, lane, config.decode)
+    return Decoder(codes, scales, tables, filler, constants, lane)
 
 
 @gluon.jit

@@ -208,7 +208,14 @@ def multiply_valid_rows(
 
 @gluon.jit
 def multiply_steps(
-    shared: tl.tensor, reader: Reader, bases: Words, steps: Steps, place: Place, work: Work, config: tl.constexpr
+    shared: tl.tensor,
+    reader: Reader,
+    bases: Words,
+    faint: tl.tensor,
+    steps: Steps,
+    place: Place,
+    work: Work,
+    config: tl.constexpr,
 ) -> tuple[Product, Reader, tl.tensor]:
     """The usual loop, over at least one step, or up to the first wide span of A."""
     gl.assume(steps.stop > steps.first)
@@ -216,7 +223,7 @@ def multiply_steps(
     await_full(shared, reader, config)
     sums, reader, step = multiply_valid_rows(shared, reader, decoder, steps, place, work, config.block_m, config)
     stop = steps.stop if config.bits == 16 else step
-    doubts = Doubts(gl.to_tensor(False), first_row_is_nan(sums, place, work), bases, steps.first, stop)
+    doubts = Doubts(gl.to_tensor(False), faint | first_row_is_nan(sums, place, work), bases, steps.first, stop)
     return Product(sums, [row_factor(base, config.decode) for base in bases], doubts), reader, step
 
 
@@ -233,8 +240,8 @@ def multiply_tile(
     bases, faint, reader = scan_scales(shared, reader, steps, place, work, config)
     doubts = Doubts(gl.to_tensor(False), gl.to_tensor(False), bases, step, step)
     product = Product((gl.to_tensor(0.0),) * (config.block_m // 2), (gl.to_tensor(1.0),) * 2, doubts)
-    if (step < stop) & ~faint:
-        product, reader, step = multiply_steps(shared, reader, bases, Steps(step, stop), place, work, config)
+    if (step < stop) & (config.decode.to == "bf16" or ~faint):
+        product, reader, step = multiply_steps(shared, reader, bases, faint, Steps(step, stop), place, work, config)
     if config.bits != 16 and step < stop:
         decoder = make_decoder(shared, bases, place, config)
         product, reader = multiply_groupwise(shared, product, reader, decoder, Steps(step, stop), place, work, config)

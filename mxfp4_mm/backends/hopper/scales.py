@@ -31,6 +31,7 @@ from mxfp4_mm.backends.nvidia.ptx import (
     divide,
     from_lane,
     from_lane_xor,
+    in_any_lane,
     in_any_thread,
     load_shared,
     opaque,
@@ -122,12 +123,13 @@ def scan_scales(
 ) -> tuple[Words, tl.tensor, Reader]:
     """Takes what `send_scales` sent. Gives the bases, and whether the tile has faint weights, below their reach.
 
-    That leaves out scale byte 0, which is what groups of zeros get, and may miss a byte 1 beside it.
+    That leaves out scale byte 0, which is what groups of zeros get, and may miss a byte 1 beside it. In bf16, where
+    weights are seldom faint, the answer is the warp's own and quicker: it may be yes in vain, but misses nothing.
     """
     own, stages = part_steps(steps, place.part, config), stages_of_scales(steps, config)
     first, stop = scale_blocks(own, config)
     words = shared + own_scales(place, config) + 64 * (place.lane & 3)
-    high, low = (gl.to_tensor(0),) * 2, (gl.to_tensor(0),) * 2
+    high, low, tiny = (gl.to_tensor(0),) * 2, (gl.to_tensor(0),) * 2, gl.to_tensor(0)
     for _ in range(stages):
         mbarrier_wait(mbarrier(shared, reader.stage, config), reader.phase)
         count = gl.minimum(stop - first, config.smem.scale_blocks)
@@ -138,13 +140,18 @@ def scan_scales(
         for start in range(0, count, SCAN_UNIT):
             for i in gl.static_range(SCAN_UNIT):
                 word = load_shared(at + (start + i) * (8 * config.block_n), 1)[0] & valid
+                if start + i < count:
+                    tiny |= ~(word | word << 1) & valid  # The top bit of each byte that is below 64.
                 valid = gl.to_tensor(-1)
                 high, low = fold_word(high, word), fold_word(low, 0x01010100 - word)  # Each byte from 256.
         high = from_lane(high[0], place.lane), high[1]  # The loads must have ended before the release.
         release(shared, reader.stage, config)
         reader, first = advance_reader(reader, config.interleave, config), first + config.smem.scale_blocks
-    bases, faint = [row_base(byte, config.decode) for byte in largest_of_quad(high)], gl.to_tensor(False)
-    if config.decode.to != "bf16":
+    bases = [row_base(byte, config.decode) for byte in largest_of_quad(high)]
+    if config.decode.to == "bf16":
+        floor = gl.where(tiny & -0x7F7F7F80 == 0, 64, 0)
+        faint = in_any_lane(in_valid_rows([floor < reach(base, config.decode)[0] for base in bases], place, work))
+    else:
         least = [256 - byte for byte in largest_of_quad(low)]
         below = in_valid_rows([least[j] < reach(bases[j], config.decode)[0] for j in (0, 1)], place, work)
         if config.bits == 16:

@@ -85,7 +85,7 @@ def write_split_tile(
     for row in gl.static_range(0, config.block_m, 8):
         four = [gl.fma(sums[row // 2 + j], factors[j // 2], 0.0) for j in (0, 1, 2, 3)]  # Adding 0 turns -0 into 0.
         stage_sums(own + row * SUMS_PITCH, four)
-    if doubts.certain | doubts.saw_nan:  # One jump passes all this. Each may miss the instruction cache.
+    if doubts.certain | doubts.possible:  # One jump passes all this. Each may miss the instruction cache.
         for first in range(0, gl.where(needs_exact(doubts, place, work, config), place.rows, 0), 8):
             stage_sums(own + first * SUMS_PITCH, sums_again(first, work, place, config))
     staged -= place.part * (config.block_m * SUMS_PITCH)

@@ -52,7 +52,7 @@ class Doubts(NamedTuple):
     """Whether a warp met weights out of its reach, so that `exact_sums` must replace its sums."""
 
     certain: tl.tensor
-    saw_nan: tl.tensor  # in the usual loop, which took the steps from `first` to `stop` under these bases
+    possible: tl.tensor  # in the usual loop, which took the steps from `first` to `stop` under these bases
     bases: Words
     first: tl.tensor
     stop: tl.tensor
@@ -80,8 +80,8 @@ def warp_column(place: Place) -> tl.tensor:
 @gluon.jit
 def with_spoiled(doubts: Doubts, spoiled: tl.tensor) -> Doubts:
     """If any lane has `spoiled`, the doubts become certain."""
-    certain, saw_nan, bases, first, stop = doubts
-    return Doubts(certain | in_any_lane(spoiled), saw_nan, bases, first, stop)
+    certain, possible, bases, first, stop = doubts
+    return Doubts(certain | in_any_lane(spoiled), possible, bases, first, stop)
 
 
 @gluon.jit

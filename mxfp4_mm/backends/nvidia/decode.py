@@ -1,8 +1,8 @@
 """Decodes MXFP4 weights in registers for an MMA, with one power of two, the base, taken out of each row.
 
 A table in shared memory gives, for a scale byte less its row's base, the eight magnitudes as E5M2 bytes, or for bf16
-their common multiplier. The base follows from the row's largest scale. A scale that is out of reach gives NaN,
-which marks the sums that must be computed again.
+their common multiplier. The base follows from the row's largest scale. A scale that is out of reach gives NaN, which
+marks the sums that must be computed again. In bf16 one that is too small gives 0, as NaN would spoil a group of zeros.
 """
 
 from dataclasses import dataclass
@@ -59,8 +59,8 @@ def make_table_entry(index: tl.tensor, decode: tl.constexpr) -> Words:
     shift = index - TABLE_ENTRIES // 2
     if decode.to == "bf16":
         exponent = shift + (255 if decode.in_order else 253)
-        multiplier = gl.where((shift >= LEAST_BF16_SHIFT) & (exponent < 255), exponent * BOTH_EXPONENTS, 0x7FFF7FFF)
-        entry: Words = (multiplier,)
+        multiplier = gl.where(exponent < 255, exponent * BOTH_EXPONENTS, 0x7FFF7FFF)
+        entry: Words = (gl.where(shift < LEAST_BF16_SHIFT, 0, multiplier),)
     else:
         unit, fits = as_float(shift + 127 << 23), (shift >= LEAST_SHIFT) & (shift <= GREATEST_SHIFT)
         poison = gl.where(shift < 0, 0x7F7F7F00, 0x7F7F7F7F)  # A group of zeros may have any small scale.
@@ -109,9 +109,9 @@ def table_entry(row: tl.tensor, scale_word: tl.tensor, BYTE: tl.constexpr, decod
 
 
 @gluon.jit
-def decode_constants(table: tl.tensor, lane: tl.tensor) -> Constants:
-    """They are cut from the table's first NaNs, a word a lane, so that ptxas cannot know them."""
-    nan = load_shared(table + 8 * lane + 4, 1)[0]
+def decode_constants(table: tl.tensor, lane: tl.tensor, decode: tl.constexpr) -> Constants:
+    """They are cut from the table's NaNs, a word a lane, so that ptxas cannot know them."""
+    nan = load_shared(table + 8 * lane + (4 * TABLE_ENTRIES - 256 if decode.to == "bf16" else 4), 1)[0]
     return Constants(nan & 0x40404040, nan & SMALL_MAGNITUDES, 0x40 + 0x11 * (lane & 3))
 
 

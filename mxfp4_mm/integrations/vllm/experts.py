@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
@@ -15,9 +17,12 @@ from mxfp4_mm.integrations.vllm.inventory import Inventory
 from mxfp4_mm.integrations.vllm.lora import adapted_kernel, lora_obstacle, takes_adapters
 from mxfp4_mm.integrations.vllm.parameters import alias_as_weight, bytes_only, unused_scale
 from mxfp4_mm.integrations.vllm.rotations import Matrix, check_share
+from mxfp4_mm.integrations.vllm.routing import MOST_TOKENS, has_plain_router, routed_call, routing_job
 from mxfp4_mm.layer import MXFP4Experts, SwiGLU
+from mxfp4_mm.nn.activations import needs_operator
+from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import interleave
-from mxfp4_mm.warming import warm_up
+from mxfp4_mm.warming import layer_jobs, run_jobs
 
 
 def gate_of(moe: Any) -> SwiGLU | None:
@@ -65,7 +70,13 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         self.experts: Any = None  # an MXFP4Experts that reads the memory of the layer's parameters
         self.local_ids: torch.Tensor | None = None
         self.moe_kernel = adapted_kernel(self) if takes_adapters() else None
+        self.routes = has_plain_router(layer, rotations)
         inventory.layers["expert", bits] += 1
+
+    @property
+    def is_monolithic(self) -> bool:
+        """Whether vLLM passes the router's logits, in place of ids and weights."""
+        return self.routes
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size: int, *args: Any) -> tuple[int, int]:
         """Each rank takes whole groups, and the last ones are filled up with zeros."""
@@ -150,9 +161,10 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         # vLLM keeps a model's buffers through a sleep.
         for name, buffer in (*self.experts.named_buffers(), ("local_ids", self.local_ids)):
             layer.register_buffer(name, buffer, persistent=False)
-        if self.inventory.is_new(packed.extra_repr(), layer.top_k, layer.params_dtype):
+        if self.inventory.is_new(packed.extra_repr(), layer.top_k, layer.params_dtype, self.routes):
             max_tokens = self.inventory.max_tokens * self.moe.dp_size  # It sees the tokens of every data-parallel rank.
-            warm_up(packed, max_tokens, top_k=layer.top_k, dtype=layer.params_dtype, progress=False)
+            routing = [routing_job(layer, packed, self.local_ids)] if self.routes else []
+            run_jobs(layer_jobs(packed, layer.top_k, layer.params_dtype) + routing, max_tokens, progress=False)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read it."""
@@ -166,3 +178,12 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         """vLLM runs the shared experts itself."""
         return self.run(x, topk_ids, topk_weights)
+
+    def apply_monolithic(
+        self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if needs_operator(x) or not 0 < len(x) <= MOST_TOKENS:
+            weights, ids, _ = fused_topk(x, router_logits, layer.top_k, renormalize=True)
+            return self.run(x, ids, weights)
+        is_padding = get_moe_padding_mask(len(x))
+        return routed_call(gemm, self.experts, layer.top_k, x, router_logits, is_padding, self.local_ids)

@@ -18,17 +18,18 @@ MEMBERS = {
         get_checkpoint_weight_mapper""",
     f"{LAYERS}.linear:LinearMethodBase": "create_weights process_weights_after_loading apply",
     f"{LAYERS}.fused_moe.fused_moe_method_base:FusedMoEMethodBase": """
-        maybe_roundup_sizes create_weights process_weights_after_loading apply""",
+        maybe_roundup_sizes create_weights process_weights_after_loading apply is_monolithic apply_monolithic""",
     f"{LAYERS}.fused_moe:RoutedExperts": "expert_map weight_loader",
     f"{LAYERS}.fused_moe.config:FusedMoEConfig": """
         activation swiglu_limit swiglu_alpha swiglu_beta has_bias hidden_dim intermediate_size num_logical_experts
         intermediate_size_per_partition tp_shard_with_padding moe_backend moe_parallel_config dp_size pcp_size
-        is_sequence_parallel tp_rank""",
+        is_sequence_parallel tp_rank routing_method require_decomposed_backend has_hash_routing""",
     f"{LAYERS}.fused_moe.config:FusedMoEParallelConfig": """
         enable_eplb all2all_backend use_all2all_kernels use_ag_rs_all2all_kernels""",
     f"{LAYERS}.fused_moe.experts.lora_experts_mixin:LoRAExpertsMixin": "apply_w13_lora apply_w2_lora _lora_context",
     "vllm.model_executor.models.utils:WeightsMapper": """
         apply_list weights_transforms orig_to_new_regex orig_to_new_substr orig_to_new_prefix orig_to_new_suffix""",
+    "vllm.config.aux_output:AuxOutputConfig": "enable_return_routed_experts",
     "vllm.lora.utils": "is_in_target_modules",
     "vllm.transformers_utils.config": "get_safetensors_params_metadata",
 }

@@ -144,6 +144,21 @@ def test_ragged_16_bit_weights_of_any_spread_are_exact(plan, dtype):
         assert torch.equal(output, (a.double() @ reference.dequantize(codes, scales).T).to(dtype))
 
 
+@pytest.mark.parametrize("plan", [plan for plan, bits in WIDER_PLANS if bits == 16], ids=str)
+@pytest.mark.parametrize(("largest", "least"), [(132, 0), (133, 1), (195, 63), (196, 64), (230, 97)])
+def test_a_bfloat16_group_just_below_its_rows_reach_is_exact(plan, largest, least):
+    """Its multiplier is 0, so only the scan of the scales can tell. Each row has it in another place."""
+    codes = torch.randint(256, (N, K // 2), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).cuda()
+    scales, a = torch.full((N, K // 32), largest, dtype=torch.uint8).cuda(), torch.zeros(8, K).cuda()
+    for row, group in ((0, 0), (25, 46), (110, 13), (N - 1, K // 32 - 1)):
+        faint = scales.clone()
+        faint[row, group], a[:] = least, 0
+        a[range(8), range(32 * group, 32 * group + 8)] = 2.0**20
+        output = gemm(Operands(a.bfloat16(), shuffle_codes(codes), shuffle_scales(faint)), N, 16, plan)
+        expected = (a.double() @ reference.dequantize(codes, faint).T).bfloat16()
+        assert expected[:, row].any() and torch.equal(output, expected)
+
+
 def test_16_bit_rows_that_cannot_be_gathered():
     a, (codes, scales) = random_matrix(M, K + 8, 0, "cuda"), mxfp4_mm.quantize(random_matrix(N, K, 1, "cuda"))
     plan, weights = HopperWgmmaPlan(block_m=256, fused=True), (shuffle_codes(codes), shuffle_scales(scales))
