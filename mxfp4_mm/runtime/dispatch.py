@@ -120,6 +120,11 @@ def in_two_parts(
     return out
 
 
+def routed_first(route: Runner, run: Runner, tensors: tuple[Any, ...]) -> torch.Tensor:
+    route(tensors)
+    return run(ExpertOperands(*tensors[: len(ExpertOperands._fields)]))
+
+
 class Dispatcher:
     """Runs calls on the backends that `backend_for` gives by a GPU's name. It remembers plans, and no tensor."""
 
@@ -252,7 +257,7 @@ class Dispatcher:
         m, dtype = tokens * top_k, dtypes[0]
         shape = (tokens, hidden) if stacks[1] else (m, intermediate if gate else 2 * intermediate)
         if not m:
-            return lambda operands: operands.x.new_zeros(shape)
+            return lambda operands: operands[0].new_zeros(shape)
         if (size := hidden * intermediate) > limits.MAX_BYTES:
             raise ValueError(f"an expert's packed gate_up has {size} bytes, and the limit is 2^31 - 1")
         both = Problem(m, 0, 0, site.gpu, dtype, activation_bits=bits, experts=experts)
@@ -272,11 +277,15 @@ class Dispatcher:
         fits = all(stacks) or all(map(limits.rows_fit, problems.values()))
         if fits and (run := self.compile(Call(site, problems, types | dict(router_types), shape, top_k, routes))):
             return run
-        if tokens == 1 or routes:
-            raise ValueError(f"with H = {hidden} and I = {intermediate}, {tokens} token(s) need over 2 GiB")
+        if tokens == 1:
+            raise ValueError(f"with H = {hidden} and I = {intermediate}, one token needs over 2 GiB")
         split, others = ceil_div(tokens, 2), (layer, stacks, dtypes, aligned, gate, bits, rotations, device, active)
         first, second = (self.experts_runner((count, top_k), *others) for count in (split, tokens - split))
-        return functools.partial(in_two_parts, first, second, split, tokens, shape)
+        run = functools.partial(in_two_parts, first, second, split, tokens, shape)
+        if routes is None:
+            return run
+        route = self.build(site, routes(Schedule(()), gate_up), types | dict(router_types), (0,), dtype)
+        return functools.partial(routed_first, on_device(route, site.device) if site.guarded else route, run)
 
     def prepare_pass(
         self,

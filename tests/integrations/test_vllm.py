@@ -45,7 +45,6 @@ from mxfp4_mm.emulator import emulate
 from mxfp4_mm.integrations.vllm import linear
 from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig
 from mxfp4_mm.integrations.vllm.inventory import logger
-from mxfp4_mm.integrations.vllm.routing import MOST_TOKENS
 
 # Of each checkpoint: its activation bits, and how many linear and expert layers vLLM fuses its MXFP4 tensors into.
 MODELS = {
@@ -319,9 +318,9 @@ def test_vllm_routes_when_it_is_to_return_the_routes():
             assert model.model.layers[0].mlp.experts.is_monolithic != wanted
 
 
-@pytest.mark.parametrize("tokens", [5, MOST_TOKENS + 1])
-def test_our_routes_are_vllms(tokens, monkeypatch):
+def test_our_routes_are_vllms(monkeypatch):
     torch.manual_seed(0)
+    tokens = 9
     with loaded(CHECKPOINTS / "gpt-oss") as model:
         runner = model.model.layers[0].mlp.experts
         layer, is_padding = runner.routed_experts, torch.arange(tokens) == 3

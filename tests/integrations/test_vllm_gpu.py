@@ -56,23 +56,12 @@ def generate(name, eager, reload=None):
 
 
 def in_a_process(folder, engines):
+    """The results of `generate` for each of these. Processes of one folder share a compile cache."""
     torch.save(engines, folder / "io")
     environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, __file__, folder / "io"], env=os.environ | environment, check=True, timeout=1800)
     return torch.load(folder / "io")
-
-
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    """Each checkpoint's results. The restarted engines have a process of their own, and the first one's cache."""
-    folder = tmp_path_factory.mktemp("engines")
-    later = retrained(CHECKPOINTS / "gpt-oss", folder / "later")
-    first = {(name, mode): (name, mode == "eager") for name in TWINS | OTHERS for mode in ("eager", "compiled")}
-    second = {(name, "restarted"): (name, False) for name in TWINS | OTHERS} | {
-        "reloaded": ("gpt-oss", False, str(later))
-    }
-    return in_a_process(folder, first) | in_a_process(folder, second) | {"later": later}
 
 
 @torch.no_grad()
@@ -82,19 +71,20 @@ def distance(stock, tokens, reported):
 
 
 @pytest.mark.parametrize(("name", "bits"), (TWINS | OTHERS).items())
-def test_eager_compiled_and_restarted_engines_give_transformers_log_probabilities(engines, name, bits, tmp_path):
+def test_eager_compiled_and_restarted_engines_give_transformers_log_probabilities(name, bits, tmp_path):
     source = CHECKPOINTS / name
     stock = twin(source, tmp_path / "twin", bits) if name in TWINS else mxfp4_mm.from_pretrained(source)
-    results = [engines[name, mode] for mode in ("eager", "compiled", "restarted")]
+    results = in_a_process(tmp_path, [(name, True), (name, False)]) + in_a_process(tmp_path, [(name, False)])
     assert max(distance(stock, tokens, reported) for tokens, reported, _ in results) < TOLERANCE[bits]
     assert [compiles > 0 for *_, compiles in results] == [False, True, False]
 
 
-def test_captured_graphs_see_reloaded_weights(engines, tmp_path):
-    tokens, reported, _ = engines["reloaded"]
-    before, after = (twin(each, tmp_path / each.name, 16) for each in (CHECKPOINTS / "gpt-oss", engines["later"]))
+def test_captured_graphs_see_reloaded_weights(tmp_path):
+    later = retrained(CHECKPOINTS / "gpt-oss", tmp_path / "later")
+    [(tokens, reported, _)] = in_a_process(tmp_path, [("gpt-oss", False, str(later))])
+    before, after = (twin(each, tmp_path / f"twin of {each.name}", 16) for each in (CHECKPOINTS / "gpt-oss", later))
     assert distance(after, tokens, reported) < TOLERANCE[16] < distance(before, tokens, reported) / 4
 
 
 if __name__ == "__main__":
-    torch.save({key: generate(*engine) for key, engine in torch.load(sys.argv[1]).items()}, sys.argv[1])
+    torch.save([generate(*engine) for engine in torch.load(sys.argv[1])], sys.argv[1])

@@ -3,7 +3,8 @@
 It takes the top k logits, the first among equals, and their softmax. Where one workgroup sorts, it does this first.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -138,10 +139,11 @@ def torch_route(
     weights.copy_(top.softmax(1))
     ids.copy_(chosen if local_ids is None else local_ids[chosen])
     if is_padding is not None:
-        ids[is_padding] = -1
+        ids.masked_fill_(is_padding[:, None], -1)
 
 
-class Routing(NamedTuple):
+@dataclass(frozen=True)
+class Routing:
     """Puts the routing at the head of a layer's schedule."""
 
     columns: int  # of the logits
@@ -149,21 +151,21 @@ class Routing(NamedTuple):
     def __call__(self, layer: Schedule, gate_up: Problem) -> Schedule:
         if gate_up.gpu.arch == "cpu":
             return Schedule((TorchCall(torch_route, TENSORS),)).then(layer)
-        first: Any = layer.steps[0]
-        m, top_k, given, overlaps = gate_up.m, gate_up.top_k, first.arguments, gate_up.gpu.arch == "sm90"
+        m, top_k, overlaps = gate_up.m, gate_up.top_k, gate_up.gpu.arch == "sm90"
         overlap = {"launch_pdl": True} if overlaps else {}
-        arguments = {"m": m, "COLUMNS": self.columns, "TOP_K": top_k, "OVERLAP": overlaps, **overlap}
-        a_warp = max(1, LOGITS_A_WARP // triton.next_power_of_2(self.columns))
-        if first.kernel in (sort_few_pairs, sort_pairs) and first.grid == (1,):
-            pairs = given.get("PAIRS") or given["CHUNK"]
-            block = min(a_warp * given["num_warps"], triton.next_power_of_2(ceil_div(pairs, top_k)))
-            arguments |= {name: given.get(name) for name in ("tiles", "block_m", "EXPERTS", "BINS", "num_warps")}
-            arguments |= {"PAIRS": pairs, "BLOCK": block}
-            head: tuple[Launch, ...] = (Launch(route_and_sort, (1,), TENSORS + first.tensors[1:], arguments),)
-        else:
-            block = 1 if m == top_k else 4
-            route = Launch(
-                route_tokens, (ceil_div(m // top_k, block),), TENSORS, arguments | {"BLOCK": block, "num_warps": block}
-            )
-            head = route, first._replace(arguments=given | overlap)
-        return layer._replace(steps=head + layer.steps[1:])
+        arguments: dict[str, Any] = {"m": m, "COLUMNS": self.columns, "TOP_K": top_k, "OVERLAP": overlaps, **overlap}
+        block = 1 if m == top_k else 4  # A warp takes a token.
+        grid = (ceil_div(m // top_k, block),)
+        route = Launch(route_tokens, grid, TENSORS, arguments | {"BLOCK": block, "num_warps": block})
+        match layer.steps[:1]:
+            case [Launch(kernel, (1,), tensors, given)] if kernel in (sort_few_pairs, sort_pairs):
+                pairs, width = given.get("PAIRS") or given["CHUNK"], triton.next_power_of_2(self.columns)
+                block = ceil_div(LOGITS_A_WARP * given["num_warps"], width)
+                arguments |= {name: given.get(name) for name in ("tiles", "block_m", "EXPERTS", "BINS", "num_warps")}
+                arguments |= {"PAIRS": pairs, "BLOCK": min(block, triton.next_power_of_2(ceil_div(pairs, top_k)))}
+                steps = Launch(route_and_sort, (1,), TENSORS + tensors[1:], arguments), *layer.steps[1:]
+            case [Launch() as first]:
+                steps = route, first._replace(arguments=first.arguments | overlap), *layer.steps[1:]
+            case _:
+                steps = route, *layer.steps
+        return layer._replace(steps=steps)

@@ -1,4 +1,4 @@
-"""vLLM's routed experts on MXFP4Experts. vLLM routes the tokens, shards and loads the weights, and sums the ranks."""
+"""vLLM's routed experts on MXFP4Experts. vLLM shards and loads the weights, and sums the ranks."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 
 from mxfp4_mm.formats.mxfp4 import GROUP_SIZE
@@ -17,9 +16,8 @@ from mxfp4_mm.integrations.vllm.inventory import Inventory
 from mxfp4_mm.integrations.vllm.lora import adapted_kernel, lora_obstacle, takes_adapters
 from mxfp4_mm.integrations.vllm.parameters import alias_as_weight, bytes_only, unused_scale
 from mxfp4_mm.integrations.vllm.rotations import Matrix, check_share
-from mxfp4_mm.integrations.vllm.routing import MOST_TOKENS, has_plain_router, routed_call, routing_job
+from mxfp4_mm.integrations.vllm.routing import has_plain_router, routed_call, routing_job
 from mxfp4_mm.layer import MXFP4Experts, SwiGLU
-from mxfp4_mm.nn.activations import needs_operator
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import interleave
 from mxfp4_mm.warming import layer_jobs, run_jobs
@@ -182,8 +180,5 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
     def apply_monolithic(
         self, layer: Any, x: torch.Tensor, router_logits: torch.Tensor, input_ids: torch.Tensor | None = None
     ) -> torch.Tensor:
-        if needs_operator(x) or not 0 < len(x) <= MOST_TOKENS:
-            weights, ids, _ = fused_topk(x, router_logits, layer.top_k, renormalize=True)
-            return self.run(x, ids, weights)
         is_padding = get_moe_padding_mask(len(x))
         return routed_call(gemm, self.experts, layer.top_k, x, router_logits, is_padding, self.local_ids)

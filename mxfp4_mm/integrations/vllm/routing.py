@@ -8,13 +8,12 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
 
-from mxfp4_mm.backends.common.experts_route import Routing
+from mxfp4_mm.backends.common.experts_route import Routing, torch_route
 from mxfp4_mm.layer import MXFP4Experts
+from mxfp4_mm.nn.activations import needs_operator
 from mxfp4_mm.nn.rotation import runs_apart
 from mxfp4_mm.runtime.dispatch import Dispatcher, Router
 from mxfp4_mm.warming import Job
-
-MOST_TOKENS = 512  # With more, a launch is lost in the layer's time, and vLLM routes.
 
 
 def has_plain_router(layer: Any, rotations: tuple[torch.Tensor | None, ...]) -> bool:
@@ -43,6 +42,9 @@ def routed_call(
     tokens_to_compile_for: int = 0,
 ) -> torch.Tensor:
     ids, weights = (x.new_empty(len(x), top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    if needs_operator(x):
+        torch_route(logits, is_padding, local_ids, weights, ids)
+        return experts(x, ids, weights)
     operands = experts._operands(x, ids, weights)
     if tokens_to_compile_for:
         operands = operands._replace(ids=ids.expand(tokens_to_compile_for, top_k))
@@ -59,7 +61,7 @@ def routing_job(layer: Any, experts: MXFP4Experts, local_ids: torch.Tensor | Non
     routers = list(itertools.product(logits, (None, empty(dtype=torch.bool))))
 
     def prepare(dispatcher: Dispatcher, m: int) -> None:
-        for router in routers if m <= MOST_TOKENS else ():
+        for router in routers:
             routed_call(dispatcher, experts, layer.top_k, x, *router, local_ids, m)
 
     return prepare

@@ -9,6 +9,7 @@ from mxfp4_mm.backends.common.experts_route import Routing
 from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.hopper.plans import HOPPER_BACKEND
 from mxfp4_mm.nn.gemm import gemm
+from mxfp4_mm.runtime import limits
 from mxfp4_mm.runtime.backend import Gemm
 from mxfp4_mm.runtime.dispatch import Router
 from mxfp4_mm.runtime.problem import Problem
@@ -54,6 +55,17 @@ def test_padding_and_other_ranks_experts_get_minus_one(backend, tokens):
     top, chosen = logits[~is_padding].topk(3)
     assert (ids[is_padding] == -1).all() and torch.equal(ids[~is_padding], local_ids[chosen])
     torch.testing.assert_close(weights[~is_padding], top.softmax(1))
+
+
+def test_a_call_that_runs_in_parts_is_routed_whole(backend, monkeypatch, request):
+    monkeypatch.setattr(
+        limits, "scratch_fits", lambda layer: ("results", (135, HIDDEN), torch.bfloat16) not in layer.scratch
+    )
+    gemm.forget()
+    request.addfinalizer(gemm.forget)
+    logits = random_matrix(45, 32, 1)[:, :EXPERTS].contiguous()
+    ids, weights = routed(logits, 3, backend.device)
+    assert_top_k(logits, weights, ids)
 
 
 def test_equal_logits_go_to_the_first_and_a_nan_spoils_only_its_token(backend):
