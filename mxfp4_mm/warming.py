@@ -83,7 +83,10 @@ class Survey:
                 kinds, arguments = tuple(map(types.__getitem__, step.tensors)), step.arguments | free_arguments(step)
                 if (key := (step.kernel, kinds, device, *sorted(arguments.items()))) not in self.requests:
                     site = self.dispatcher.site(device, active_driver())
-                    self.requests[key] = Request(site.gpu.arch, compile_target(site), step.kernel, kinds, arguments)
+                    variant = step.kernel, kinds, arguments
+                    self.requests[key] = Request(
+                        site.gpu.arch, compile_target(site), *variant, site.driver.launcher_cls
+                    )
         return self
 
     def resized(self, *_: object) -> None:
@@ -132,11 +135,6 @@ def warm_up(
         raise ValueError("max_tokens must be positive, got 0")
     if dtype is not None and dtype not in ACTIVATION_DTYPES:
         raise TypeError(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
-    run_jobs(layer_jobs(module, top_k, dtype), max_tokens, progress)
-
-
-def layer_jobs(module: nn.Module, top_k: int | None, dtype: torch.dtype | None) -> list[Job]:
-    """One for each kind of layer."""
     jobs: dict[Hashable, Job] = {}
     for name, layer in module.named_modules(prefix="module"):
         if not isinstance(layer, MXFP4Linear | MXFP4Experts):
@@ -157,13 +155,15 @@ def layer_jobs(module: nn.Module, top_k: int | None, dtype: torch.dtype | None) 
             jobs[kind] = experts_job(layer, x_dtype, checked_top_k(module, top_k))
     if not jobs:
         raise ValueError("module holds no MXFP4Linear and no MXFP4Experts")
-    return list(jobs.values())
+    run_jobs(list(jobs.values()), max_tokens, progress)
 
 
 def run_jobs(jobs: list[Job], max_tokens: int, progress: bool) -> None:
-    survey = Survey()
-    steps = [(job, m) for m in token_counts(max_tokens) for job in jobs if survey.finds_more(job, m)]
-    with compiling([request for key, request in survey.requests.items() if key not in WARMED]):
-        for job, m in tqdm(steps, "Compiling MXFP4 kernels", unit="plan", disable=not progress):
+    with compiling() as start:
+        survey = Survey()
+        steps = [(job, m) for m in token_counts(max_tokens) for job in jobs if survey.finds_more(job, m)]
+        start([request for key, request in survey.requests.items() if key not in WARMED])
+        # The helpers have the tallest tiles first, which take longest.
+        for job, m in tqdm(steps[::-1], "Compiling MXFP4 kernels", unit="plan", disable=not progress):
             job(gemm, m)
     WARMED.update(survey.requests)

@@ -4,13 +4,16 @@ The processes use no GPU. They only help: whatever they have not compiled, the c
 """
 
 import contextlib
+import io
+import multiprocessing
 import os
 import pickle
 import pkgutil
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,7 +23,7 @@ from triton.runtime import driver
 from mxfp4_mm.backends import backend_for
 from mxfp4_mm.runtime.variants import TensorType, compile_variant
 
-MOST_PROCESSES = 15  # Each imports torch.
+MOST_PROCESSES = 15  # Each takes some hundreds of MB.
 
 
 class Request(NamedTuple):
@@ -31,6 +34,7 @@ class Request(NamedTuple):
     kernel: Any
     types: tuple[TensorType, ...]
     arguments: dict[str, Any]
+    launcher: Any = None  # The class that the driver launches with. In Triton 3.6 it runs a C compiler.
 
 
 class KernelsByName(pickle.Pickler):
@@ -40,30 +44,60 @@ class KernelsByName(pickle.Pickler):
         return NotImplemented
 
 
+def pickled(request: Request) -> bytes:
+    KernelsByName(file := io.BytesIO()).dump(request)
+    return file.getvalue()
+
+
 @contextlib.contextmanager
-def compiling(requests: Sequence[Request]) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """While the caller works through the requests from the first on, other processes do so from the last."""
-    count = min(len(os.sched_getaffinity(0)) - 1, MOST_PROCESSES, len(requests) - 1)
+def compiling() -> Iterator[Callable[[Sequence[Request]], subprocess.Popen[bytes]]]:
+    """Gives a function to call once with the requests, which are taken in order. Until then, the helper imports."""
     # multiprocessing would run the user's main module again.
     command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for index in range(count):
-            with tempfile.TemporaryFile() as file:
-                KernelsByName(file).dump(requests[:0:-1][index::count])
-                file.seek(0)
-                process = subprocess.Popen(command, stdin=file, stderr=subprocess.DEVNULL, env=environment)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        yield processes
+    with (
+        tempfile.TemporaryFile() as file,  # A pipe would fill, and hold the caller up.
+        subprocess.Popen(
+            [*command, str(file.fileno())],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            pass_fds=[file.fileno()],
+            start_new_session=True,
+        ) as process,
+    ):
+
+        def start(requests: Sequence[Request]) -> subprocess.Popen[bytes]:
+            pickle.dump([*map(pickled, requests)], file)
+            file.seek(0)
+            assert process.stdin
+            process.stdin.close()
+            return process
+
+        try:
+            yield start
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def serve() -> None:
-    for arch, target, *variant in pickle.load(sys.stdin.buffer):
-        backend_for(arch)  # It fixes the order in which its kernels are hashed.
-        driver.set_active(compiler_for(target))
-        compile_variant(*variant)
+    sys.stdin.read()
+    with open(int(sys.argv[1]), "rb") as file:
+        requests = pickle.load(file)
+    for request in map(pickle.loads, requests):
+        backend_for(request.arch)  # It fixes the order in which its kernels are hashed.
+    count = min(len(os.sched_getaffinity(0)) - 1, MOST_PROCESSES, len(requests))
+    with multiprocessing.get_context("fork").Pool(max(count, 1)) as pool:
+        pool.map(compile_request, requests, chunksize=1)
+
+
+def compile_request(data: bytes) -> None:
+    _, target, *variant, launcher = pickle.loads(data)
+    driver.set_active(compiler_for(target))
+    compiled = compile_variant(*variant)
+    with contextlib.suppress(Exception):  # Later releases need a GPU for it, and no compiler.
+        launcher(compiled.src, compiled.metadata)
 
 
 def compiler_for(target: Any) -> SimpleNamespace:

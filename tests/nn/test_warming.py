@@ -1,6 +1,5 @@
 """warm_up: after it, no number of tokens compiles anything."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -82,18 +81,17 @@ def test_experts_take_top_k_from_the_config(compiles, device, most, gate):
 
 def test_another_process_compiles_what_this_one_then_finds_in_the_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
     problem, target, hits = Problem(9, 256, 256, H100, activation_bits=16), GPUTarget("cuda", 90, 32), []
     plan = backend_for("sm90").plan_from_entry({"kernel": "hopper_wgmma", "block_m": 8, "stages": 7})
     launch = plan.prepare(problem).steps[-1]
     dtypes = {"a": torch.bfloat16, "out": torch.bfloat16}
     types = tuple(None if name == "bias" else (dtypes.get(name, torch.uint8), True) for name in launch.tensors)
     request = Request("sm90", target, launch.kernel, types, launch.arguments)
-    with compiling([request, request]) as (process,):
-        assert process.wait() == 0
+    with compiling() as start:
+        assert start([request]).wait() == 0
     monkeypatch.setattr(driver, "_active", compiler_for(target))
     monkeypatch.setattr(knobs.compilation, "listener", lambda **event: hits.append(event["cache_hit"]))
-    variants.compile_variant(*request[2:])
+    variants.compile_variant(*request[2:5])
     assert hits == [True]
 
 

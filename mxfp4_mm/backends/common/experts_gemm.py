@@ -44,7 +44,7 @@ def grouped_gemm(
     if expert < 0:
         return
     pairs = tl.load(tile_rows + m0 + tl.arange(0, PLAN.block_m))
-    rows = tl.maximum(pairs, 0) // TOP_K  # Spare rows repeat A's first, and are not stored.
+    rows = tl.where(pairs >= 0, pairs // TOP_K, -1)
     inputs = a, b + expert * (N * K // 2), scales + expert * (N * ((K + 255) // 256 * 8)), a_scales
     strides = row_stride, column_stride
     acc = tile_product(inputs, strides, rows, n0, N, K, STEPS, PLAN)

@@ -20,14 +20,13 @@ def load_span(
     END: tl.constexpr,
     RAGGED: tl.constexpr,
     CACHE: tl.constexpr,
+    wanted: tl.tensor = True,
 ) -> tl.tensor:
     """WIDTH elements from `first` on, in each of the rows that begin at `starts`. Those from END on are zero."""
     index = (first + tl.arange(0, WIDTH))[None, :]
-    if RAGGED:
-        span = tl.load(starts[:, None] + index * stride, index < END, 0, cache_modifier=CACHE)
-    else:
-        span = tl.load(starts[:, None] + index * stride, cache_modifier=CACHE)
-    return span
+    return tl.load(
+        starts[:, None] + index * stride, (index < END) & wanted if RAGGED else wanted, 0, cache_modifier=CACHE
+    )
 
 
 @triton.jit
@@ -41,7 +40,10 @@ def tile_product(
     STEPS: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """A's `rows` times B's from n0 on. `a` holds floats if A_BITS is 16, else codes, and `a_scales` their scales."""
+    """A's `rows` times B's from n0 on. `a` holds floats if A_BITS is 16, else codes, and `a_scales` their scales.
+
+    Spare rows are negative. If they repeated a row, one slice of L2 would have to serve them all.
+    """
     a, b, scales, a_scales = inputs
     BLOCK_N: tl.constexpr = PLAN.block_n
     BLOCK_K: tl.constexpr = PLAN.block_k
@@ -52,15 +54,15 @@ def tile_product(
     b += tl.minimum(n0 // 16 + tl.arange(0, BLOCK_N // 16), (N - 1) // 16) * (8 * K)
     scales += tl.minimum(n0 // 32 + tl.arange(0, BLOCK_N // 32), (N - 1) // 32) * PADDED_K
     first = tl.program_id(1) * (STEPS * BLOCK_K) if STEPS * BLOCK_K < K else 0
-    acc = tl.zeros((rows.shape[0], BLOCK_N), tl.float32)
+    acc, used = tl.zeros((rows.shape[0], BLOCK_N), tl.float32), rows[:, None] >= 0
     for step in range(STEPS):
         k0 = first + step * BLOCK_K
         if A_BITS == 16:
-            x = load_span(a + rows * strides[0], k0, strides[1], BLOCK_K, K, RAGGED, "")
+            x = load_span(a + rows * strides[0], k0, strides[1], BLOCK_K, K, RAGGED, "", used)
         else:
             x = (
-                load_span(a + rows * ROW, k0 // 8 * A_BITS, 1, BLOCK_K // 8 * A_BITS, ROW, RAGGED, ""),
-                load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, ""),
+                load_span(a + rows * ROW, k0 // 8 * A_BITS, 1, BLOCK_K // 8 * A_BITS, ROW, RAGGED, "", used),
+                load_span(a_scales + rows * (K // 32), k0 // 32, 1, BLOCK_K // 32, K // 32, RAGGED, "", used),
             )
         codes = unshuffle_code_tile(load_span(b, 8 * k0, 1, 8 * BLOCK_K, 8 * K, RAGGED, PLAN.b_cache))
         if BLOCK_K == 128:  # Half of a block of scales.
@@ -93,13 +95,13 @@ def plain_gemm(
     PLAN: tl.constexpr,
 ) -> None:
     m0, n0 = tile_origin(m, N, PLAN.block_m, PLAN.block_n, PLAN.group_m, PLAN.xcds)
-    rows = tl.minimum(m0 + tl.arange(0, PLAN.block_m), m - 1)  # Spare rows repeat the last, and are not stored.
+    rows = m0 + tl.arange(0, PLAN.block_m)
     inputs, strides = (a, b, scales, a_scales), (row_stride, column_stride)
-    acc = tile_product(inputs, strides, rows, n0, N, K, STEPS, PLAN)
+    acc = tile_product(inputs, strides, tl.where(rows < m, rows, -1), n0, N, K, STEPS, PLAN)
     columns = n0 + tl.arange(0, PLAN.block_n)
     if bias is not None:
         acc += load_bias(bias, columns, N)
-    offsets, inside = result_offsets(m0 + tl.arange(0, PLAN.block_m), columns, m, N, PARTIAL)
+    offsets, inside = result_offsets(rows, columns, m, N, PARTIAL)
     tl.store(out + offsets, acc.to(out.dtype.element_ty), inside, cache_modifier=PLAN.out_cache)
 
 

@@ -130,13 +130,13 @@ def scan_scales(
     first, stop = scale_blocks(own, config)
     words = shared + own_scales(place, config) + 64 * (place.lane & 3)
     high, low, tiny = (gl.to_tensor(0),) * 2, (gl.to_tensor(0),) * 2, gl.to_tensor(0)
-    for _ in range(stages):
+    for chunk in range(stages):
         mbarrier_wait(mbarrier(shared, reader.stage, config), reader.phase)
-        count = gl.minimum(stop - first, config.smem.scale_blocks)
-        at, valid = (
-            words + reader.stage * config.smem.stage_bytes,
-            valid_bytes(first + count - 1, place.lane, work.k, config),
-        )
+        # Triton 3.6 never updates a variable that a loop carries only for the bounds of an inner loop.
+        block = first + chunk * config.smem.scale_blocks
+        count = gl.minimum(stop - block, config.smem.scale_blocks)
+        at = words + reader.stage * config.smem.stage_bytes
+        valid = valid_bytes(block + count - 1, place.lane, work.k, config)
         for start in range(0, count, SCAN_UNIT):
             for i in gl.static_range(SCAN_UNIT):
                 word = load_shared(at + (start + i) * (8 * config.block_n), 1)[0] & valid
@@ -146,7 +146,7 @@ def scan_scales(
                 high, low = fold_word(high, word), fold_word(low, 0x01010100 - word)  # Each byte from 256.
         high = from_lane(high[0], place.lane), high[1]  # The loads must have ended before the release.
         release(shared, reader.stage, config)
-        reader, first = advance_reader(reader, config.interleave, config), first + config.smem.scale_blocks
+        reader = advance_reader(reader, config.interleave, config)
     bases = [row_base(byte, config.decode) for byte in largest_of_quad(high)]
     if config.decode.to == "bf16":
         floor = gl.where(tiny & -0x7F7F7F80 == 0, 64, 0)

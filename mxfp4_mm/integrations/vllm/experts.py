@@ -20,7 +20,7 @@ from mxfp4_mm.integrations.vllm.routing import has_plain_router, routed_call, ro
 from mxfp4_mm.layer import MXFP4Experts, SwiGLU
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import interleave
-from mxfp4_mm.warming import layer_jobs, run_jobs
+from mxfp4_mm.warming import run_jobs, warm_up
 
 
 def gate_of(moe: Any) -> SwiGLU | None:
@@ -161,8 +161,10 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
             layer.register_buffer(name, buffer, persistent=False)
         if self.inventory.is_new(packed.extra_repr(), layer.top_k, layer.params_dtype, self.routes):
             max_tokens = self.inventory.max_tokens * self.moe.dp_size  # It sees the tokens of every data-parallel rank.
-            routing = [routing_job(layer, packed, self.local_ids)] if self.routes else []
-            run_jobs(layer_jobs(packed, layer.top_k, layer.params_dtype) + routing, max_tokens, progress=False)
+            if self.routes:
+                run_jobs([routing_job(layer, packed, self.local_ids)], max_tokens, progress=False)
+            else:
+                warm_up(packed, max_tokens, top_k=layer.top_k, dtype=layer.params_dtype, progress=False)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read it."""

@@ -253,6 +253,20 @@ def test_ragged_scales_that_fill_more_stages_than_there_are(plan, bits, dtype):
     assert_rows_close(output, (rounded @ reference.dequantize(codes, scales).T).cpu(), 0.003)
 
 
+@pytest.mark.parametrize("plan", WGMMA_PLANS[:3], ids=str)
+def test_a_long_k_takes_the_usual_loop_whether_or_not_it_fills_its_blocks(plan):
+    """Its scales fill several stages. Any other loop would round these sums differently."""
+    a, codes, scales = awkward_data("positive", 28672 + 32)
+    a[:, -32:] = 0
+    whole = (
+        a[:, :-32].contiguous(),
+        shuffle_codes(codes[:, :-16].contiguous()),
+        shuffle_scales(scales[:, :-1].contiguous()),
+    )
+    ragged = a, shuffle_codes(codes), shuffle_scales(scales)
+    assert torch.equal(*(gemm(Operands(*each), 8 * N, 8, plan) for each in (whole, ragged)))
+
+
 def test_ragged_resident_a_serves_the_tile_after_one_with_faint_weights():
     """The groupwise loop reorders A in place, and a block takes several tiles."""
     a, b = random_matrix(7, 544, 0, "cuda"), random_matrix(300 * 128, 544, 1, "cuda").float()
