@@ -169,9 +169,9 @@ def time_experts(agenda: Agenda, faults: Mapping[Step, str]) -> list[Row]:
 
 
 def peer_versions() -> dict[str, str]:
-    installed = {package.name: package.version for package in metadata.distributions()}
+    installed = {package.name for package in metadata.distributions()}
     names = "humming-kernels", "amd-aiter", "triton_kernels", "vllm"
-    return {name: installed[name] for name in names if name in installed}
+    return {name: metadata.version(name) for name in names if name in installed}
 
 
 def measure(args: argparse.Namespace) -> Row:

@@ -244,10 +244,10 @@ def test_8_bit_sums_of_positive_data_stay_within_half_a_percent(plan):
 @pytest.mark.parametrize(("bits", "dtype"), [(4, torch.bfloat16), (16, torch.float16)], ids=str)
 def test_ragged_scales_that_fill_more_stages_than_there_are(plan, bits, dtype):
     """A row's largest scale may lie in any of them."""
-    k = 256 * 400 + 96
+    k = 256 * (45 if plan.stages == 2 else 400) + 96
     a, (codes, scales) = random_matrix(20, k, 0, "cuda", dtype), mxfp4_mm.quantize(random_matrix(N, k, 1, "cuda"))
     scales -= 20
-    scales[range(N), torch.arange(N) * 23 + 28] += 20
+    scales[range(N), torch.linspace(0, k // 32 - 1, N).long()] += 20
     output = gemm(Operands(a, shuffle_codes(codes), shuffle_scales(scales)), N, bits, plan)
     rounded = reference.dequantize(*reference.quantize(a)) if bits == 4 else a.double()
     assert_rows_close(output, (rounded @ reference.dequantize(codes, scales).T).cpu(), 0.003)
