@@ -15,7 +15,7 @@ from mxfp4_mm.backends.common.rounding import rounding_schedule
 from mxfp4_mm.runtime.problem import Problem
 from mxfp4_mm.runtime.schedule import Launch, Plan, Schedule, Scratch, TorchCall, ceil_div
 
-SLAB_BYTES = 2**26  # The most for a slab's weights, and for its sums, unless the narrowest slab takes more.
+SLAB_BYTES = 2**27  # The most for a slab's weights, and for its sums, unless the narrowest slab takes more.
 SLAB_UNIT = 256
 
 

@@ -12,10 +12,10 @@ from mxfp4_mm.backends.nvidia.decode import TABLE_ENTRIES, Decode
 
 SHARED_BYTES = 227 * 1024
 # Hardware barriers. The last is the first of a run, with one for each consumer warpgroup.
-BLOCK_BARRIER, CONSUMERS_BARRIER, SUMS_BARRIER, PRODUCER_BARRIER, WARPGROUP_BARRIER = map(gl.constexpr, range(5))
+BLOCK_BARRIER, CONSUMERS_BARRIER, PRODUCER_BARRIER, WARPGROUP_BARRIER = map(gl.constexpr, range(4))
 MOST_STAGES = 10
-# Each stage has an mbarrier that says it is full. As many follow that say a stage is free.
-FREE_MBARRIER, MBARRIERS = gl.constexpr(MOST_STAGES), 2 * MOST_STAGES
+# Each stage has an mbarrier that says it is full. As many say that one is free, and the last that sums are staged.
+FREE_MBARRIER, SUMS_MBARRIER, MBARRIERS = gl.constexpr(MOST_STAGES), gl.constexpr(2 * MOST_STAGES), 2 * MOST_STAGES + 1
 # FP8 sums are promoted after each span of K, which one factor of A covers.
 PROMOTION_K = gl.constexpr(512)
 SCAN_UNIT = gl.constexpr(4)  # blocks of scales that are scanned at once
@@ -110,10 +110,6 @@ class Config:
     def splits(self) -> bool:
         """Warpgroups or blocks split K, so the block has one tile."""
         return self.split_k * self.interleave > 1
-
-    @property
-    def clustered(self) -> bool:
-        return self.split_k > 1
 
     @property
     def partial_bytes(self) -> int:

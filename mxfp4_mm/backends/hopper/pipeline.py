@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, FREE_MBARRIER, WARPGROUP_BARRIER
+from mxfp4_mm.backends.hopper.config import BLOCK_BARRIER, FREE_MBARRIER, SUMS_MBARRIER, WARPGROUP_BARRIER
 from mxfp4_mm.backends.hopper.ptx import fence_async_proxy, mbarrier_arrive, mbarrier_init, mbarrier_wait
 from mxfp4_mm.backends.hopper.scheduler import block_steps
 from mxfp4_mm.backends.hopper.work import Place, Work
@@ -62,6 +62,8 @@ def set_up_mbarriers(shared: tl.tensor, thread: tl.tensor, config: tl.constexpr)
         for stage in gl.static_range(config.smem.stages):
             mbarrier_init(mbarrier(shared, stage, config), 128 + 1 if config.source == "prepared" else 128)
             mbarrier_init(mbarrier(shared, FREE_MBARRIER + stage, config), 2 * config.block_n)
+        if config.interleave > 1 and config.split_k == 1:
+            mbarrier_init(mbarrier(shared, SUMS_MBARRIER, config), config.consumers)
     fence_async_proxy()
 
 

@@ -65,7 +65,6 @@ PLANS_FOR_16_BITS = [
 EXPERTS_PLANS = [
     (1.5, HopperWgmmaPlan(block_m=16, stages=6)),
     (8, HopperWgmmaPlan(block_m=32, stages=6)),
-    (40, HopperWgmmaPlan(block_m=64, stages=6)),
 ]
 # Up to this many pairs in all. With few waves of tiles, a launch more costs less than the last wave's idle SMs.
 FEW_PAIRS_PLANS = [
@@ -73,11 +72,12 @@ FEW_PAIRS_PLANS = [
     (40, HopperWgmmaPlan(block_m=8, stream_k=True, stages=6)),
 ]
 WIDE_96, WIDE_128, WIDE_160, WIDE_192 = (HopperWgmmaPlan(block_m=rows, block_n=192) for rows in (96, 128, 160, 192))
-FP8_EXPERTS_PLANS = [(80, WIDE_96), (math.inf, HopperWgmmaPlan(block_m=160))]
+ROWS_48, ROWS_64 = (HopperWgmmaPlan(block_m=rows, stages=6) for rows in (48, 64))
+FP8_EXPERTS_PLANS = [(40, ROWS_64), (80, WIDE_96), (math.inf, HopperWgmmaPlan(block_m=160))]
 TALL_EXPERTS_PLANS = {
     4: FP8_EXPERTS_PLANS,
     8: FP8_EXPERTS_PLANS,
-    16: [(96, WIDE_128), (224, WIDE_192), (math.inf, WIDE_160)],
+    16: [(28, ROWS_48), (40, ROWS_64), (96, WIDE_128), (224, WIDE_192), (math.inf, WIDE_160)],
 }
 FEW_EXPERTS_PLANS = [*FEW_ROWS_PLANS, *(HopperWgmmaPlan(block_m=rows, block_n=64) for rows in (32, 128))]
 FEW_ROWS_SHORT_K = HopperLanesPlan(block_m=8, block_n=32, warps=8, share=2)

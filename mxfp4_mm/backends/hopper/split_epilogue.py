@@ -4,9 +4,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, SUMS_BARRIER, SUMS_PITCH
+from mxfp4_mm.backends.hopper.config import CONSUMERS_BARRIER, SUMS_MBARRIER, SUMS_PITCH
 from mxfp4_mm.backends.hopper.exact import needs_exact
-from mxfp4_mm.backends.hopper.ptx import cluster_sync, in_block
+from mxfp4_mm.backends.hopper.pipeline import mbarrier
+from mxfp4_mm.backends.hopper.ptx import cluster_sync, in_block, mbarrier_arrive, mbarrier_wait
 from mxfp4_mm.backends.hopper.results import gated, store_pairs, sums_again
 from mxfp4_mm.backends.hopper.work import Place, Product, Work, result_row, warp_column
 from mxfp4_mm.backends.nvidia.ptx import (
@@ -75,14 +76,6 @@ def store_totals(
 
 
 @gluon.jit
-def sync_parts(config: tl.constexpr) -> None:
-    if config.clustered:
-        cluster_sync()
-    else:
-        barrier_sync(SUMS_BARRIER, config.consumers)
-
-
-@gluon.jit
 def write_split_tile(
     shared: tl.tensor, product: Product, bias: Words, place: Place, work: Work, config: tl.constexpr
 ) -> None:
@@ -97,7 +90,12 @@ def write_split_tile(
         for first in range(0, gl.where(needs_exact(doubts, place, work, config), place.rows, 0), 8):
             stage_sums(own + first * SUMS_PITCH, sums_again(first, work, place, config))
     staged -= place.part * (config.block_m * SUMS_PITCH)
-    sync_parts(config)
-    rank = special_register("%cluster_ctarank") if config.split_k > 1 else 0
-    store_totals(staged, rank + config.split_k * place.part, bias, work, place, config)
-    sync_parts(config)  # The others may still be reading this block's sums.
+    if config.split_k > 1:
+        cluster_sync()
+        reader = special_register("%cluster_ctarank") + config.split_k * place.part
+        store_totals(staged, reader, bias, work, place, config)
+        cluster_sync()  # The others may still be reading this block's sums.
+    else:  # racecheck does not trust a barrier between warpgroups that have passed different numbers of their own.
+        mbarrier_arrive(mbarrier(shared, SUMS_MBARRIER, config))
+        mbarrier_wait(mbarrier(shared, SUMS_MBARRIER, config), gl.to_tensor(0))
+        store_totals(staged, place.part, bias, work, place, config)
