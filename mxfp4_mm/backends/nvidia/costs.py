@@ -30,22 +30,23 @@ RESERVED_BYTES = 1024  # of shared memory, for each block
 class Costs(NamedTuple):
     # A lane's instructions: to decode a word of codes; to load the 8 elements of A that meet it, and to round them; for
     # a step; and for each of its copies.
-    decode: float = 22.8
-    ready: float = 15.2
-    rounding: float = 52.7
-    step: float = 17
-    copy: float = 2.74
-    idle_warps: float = 2.84  # With this many warps on an SM, its schedulers are idle half the time.
-    mma_share: float = 0.714  # of the published rate
-    pass_share: float = 0.543  # of DRAM's, in a launch that rounds A
-    expand_share: float = 0.772  # and in those that dequantize and store
-    l2_bytes: float = 81.2  # that an SM gets in a clock
-    latency: float = 520  # of a load
-    ends: float = 1960  # of a block, before and after its loop
-    store: float = 0.159  # for each sum of a block
-    partial: float = 0.213  # for each partial sum, on one SM
-    launch: float = 5020
-    overlap: float = 2.32  # The exponent with which the times of different units are added.
+    decode: float = 22.3
+    ready: float = 14.5
+    rounding: float = 53.1
+    step: float = 14.9
+    copy: float = 2.32
+    idle_warps: float = 2.8  # With this many warps on an SM, its schedulers are idle half the time.
+    mma_share: float = 0.691  # of the published rate
+    pass_share: float = 0.653  # of DRAM's, in a launch that rounds A
+    expand_share: float = 0.779  # and in those that dequantize and store
+    l2_bytes: float = 91.3  # that an SM gets in a clock
+    latency: float = 458  # of a load
+    ends: float = 1760  # of a block, before and after its loop
+    fill: float = 0.00803  # for each byte of the first stages, which nothing overlaps
+    store: float = 0.117  # for each sum of a block
+    partial: float = 0.218  # for each partial sum, on one SM
+    launch: float = 5120
+    overlap: float = 2.26  # The exponent with which the times of different units are added.
 
 
 COSTS = Costs()
@@ -84,7 +85,8 @@ def wave_clocks(plan: MmaPlan, problem: Problem, rows: float, blocks: int, costs
     loading = blocks * (BYTES_A_WEIGHT * plan.block_n + 2 * rows) * part / costs.l2_bytes
     waiting = steps * costs.latency / (plan.stages - 1)
     loop = sum(time**costs.overlap for time in (issue, mma, loading, waiting)) ** (1 / costs.overlap)
-    return float(loop) + costs.ends + costs.store * plan.block_m * plan.block_n * plan.k_warps
+    ends = costs.ends + costs.fill * plan.stage_bytes * min(plan.stages - 1, steps)
+    return float(loop) + ends + costs.store * plan.block_m * plan.block_n * plan.k_warps
 
 
 def mma_clocks(plan: MmaPlan, problem: Problem, costs: Costs) -> float:
