@@ -23,6 +23,8 @@ from mxfp4_mm.runtime.variants import compile_variant
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Importing these hides the GPU from every other test, so they run only when named, as .ci/vllm does.
+collect_ignore = [path for path in Path(__file__).parent.glob("integrations/test_vllm*.py") if "gpu" not in path.name]
 
 
 def pytest_addoption(parser):

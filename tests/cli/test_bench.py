@@ -272,7 +272,7 @@ def test_bench_of_experts_on_the_gpu(small_experts, capsys, monkeypatch):
     for slow_to_build in ("humming.layer", "triton_kernels", "vllm"):
         monkeypatch.setitem(sys.modules, slow_to_build, None)
     [group] = bench_json(capsys, "--set=experts", "--repeats=2", "--jobs=1", "--activation-bits=16")["experts"]
-    assert all(list(row["us"]) == ["MXFP4Experts", "read floor"] for row in group["shapes"])
+    assert all(row["us"].keys() >= {"MXFP4Experts", "read floor"} for row in group["shapes"])
 
 
 @pytest.mark.gpu

@@ -76,7 +76,8 @@ def test_eager_compiled_and_restarted_engines_give_transformers_log_probabilitie
     stock = twin(source, tmp_path / "twin", bits) if name in TWINS else mxfp4_mm.from_pretrained(source)
     results = in_a_process(tmp_path, [(name, True), (name, False)]) + in_a_process(tmp_path, [(name, False)])
     assert max(distance(stock, tokens, reported) for tokens, reported, _ in results) < TOLERANCE[bits]
-    assert [compiles > 0 for *_, compiles in results] == [False, True, False]
+    has_cache = name.endswith(("gpt-oss", "moe"))  # vLLM runs the others in transformers' modules, and keeps no graph.
+    assert [compiles > 0 for *_, compiles in results] == [False, True, not has_cache]
 
 
 def test_captured_graphs_see_reloaded_weights(tmp_path):

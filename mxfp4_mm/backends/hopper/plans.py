@@ -150,7 +150,7 @@ def experts_plan(problem: Problem) -> HopperWgmmaPlan:
         across = hit * ceil_div(n, plan.block_n)
         wide = Problem(rows, across * plan.block_n, k, problem.gpu, activation_bits=problem.activation_bits)
         waves = ceil_div(across * ceil_div(rows, plan.block_m) * plan.split_k, problem.gpu.processors)
-        return waves, estimate(plan, wide, np.array([rows]))[0]
+        return waves, estimate(plan, wide, np.array([rows], dtype=np.float64))[0]
 
     return min((each for each in (plan, *FEW_EXPERTS_PLANS) if fits(each, problem)), key=waves_and_time)
 

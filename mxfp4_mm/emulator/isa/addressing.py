@@ -157,7 +157,7 @@ def _traced(pointers: Pointers) -> Pointers:
 
 def _refuse_negative(waves: Waves, base: Array, offsets: Array, size: int) -> None:
     if (offset := offsets.max()) >= _NEGATIVE:
-        position = tuple(np.argwhere(offsets == offset)[0])
+        position = tuple(map(int, np.argwhere(offsets == offset)[0]))
         element = waves.memory.element(int(np.broadcast_to(base, waves.shape)[position] + offset - 2**32))
         error = OutOfBoundsError(
             f"{size}-byte buffer access at byte {offset - 2**32} of its base, which the hardware would drop: {element}"
