@@ -53,7 +53,7 @@ def built(config, tensors):
 def check_same_experts(layer, experts, x):
     layer.quant_method.process_weights_after_loading(layer)
     ids, weights = torch.randint(4, (len(x), 2)), torch.rand(len(x), 2)
-    assert torch.equal(layer.forward_modular(x, weights, ids), experts(x, ids, weights))
+    assert torch.equal(layer.quant_method.apply(layer, x, weights, ids), experts(x, ids, weights))
 
 
 @pytest.fixture(scope="module")
