@@ -269,10 +269,11 @@ def test_bench_on_the_gpu(capsys, bits, jobs):
 
 @pytest.mark.gpu
 def test_bench_of_experts_on_the_gpu(small_experts, capsys, monkeypatch):
-    for slow_to_build in ("humming.layer", "triton_kernels", "vllm"):
+    # Hiding vLLM itself would not do: an earlier test may have imported our wrapper of it.
+    for slow_to_build in ("humming.layer", "mxfp4_mm.cli.benchmark.triton_kernels", "mxfp4_mm.cli.benchmark.marlin"):
         monkeypatch.setitem(sys.modules, slow_to_build, None)
     [group] = bench_json(capsys, "--set=experts", "--repeats=2", "--jobs=1", "--activation-bits=16")["experts"]
-    assert all(row["us"].keys() >= {"MXFP4Experts", "read floor"} for row in group["shapes"])
+    assert all(list(row["us"]) == ["MXFP4Experts", "read floor"] for row in group["shapes"])
 
 
 @pytest.mark.gpu

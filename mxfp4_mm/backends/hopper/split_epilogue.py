@@ -95,7 +95,7 @@ def write_split_tile(
         reader = special_register("%cluster_ctarank") + config.split_k * place.part
         store_totals(staged, reader, bias, work, place, config)
         cluster_sync()  # The others may still be reading this block's sums.
-    else:  # racecheck does not trust a barrier between warpgroups that have passed different numbers of their own.
+    else:  # With a named barrier, racecheck reports hazards here once a warpgroup has taken a slow loop.
         mbarrier_arrive(mbarrier(shared, SUMS_MBARRIER, config))
         mbarrier_wait(mbarrier(shared, SUMS_MBARRIER, config), gl.to_tensor(0))
         store_totals(staged, place.part, bias, work, place, config)
