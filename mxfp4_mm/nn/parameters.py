@@ -4,8 +4,10 @@ Loaders find a module's tensors by the state dict's keys, compare shapes, and mo
 module. So the layout has to travel with the tensor, or shuffled bytes would be taken for plain ones.
 """
 
+import functools
 import warnings
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any, Self
 
 import torch
@@ -15,6 +17,17 @@ from mxfp4_mm.runtime.compat import WrapperParameter, writes_an_argument
 
 PLACEMENT = ("device", "non_blocking", "pin_memory")
 HOW_TO_MERGE = "To merge an adapter, call model.dequantize() first: rounding to MXFP4 again would lose most of it"
+
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"an MXFP4 layer's weights are packed, so they do not support {name}: take their bytes from "
+        "state_dict() and their values from mxfp4_mm.dequantize, and assign or load them whole"
+        + (f". {HOW_TO_MERGE}" if name in ("add_", "__iadd__") else "")
+    )
 
 
 class PackedParameter(WrapperParameter):
@@ -86,11 +99,7 @@ class PackedParameter(WrapperParameter):
             if isinstance(value, list):
                 return [*map(read, value)]
             if isinstance(value, PackedParameter) and not (reads and (value.dtype == torch.uint8 or name == "equal")):
-                raise TypeError(
-                    f"an MXFP4 layer's weights are packed, so they do not support {name}: take their bytes from "
-                    "state_dict() and their values from mxfp4_mm.dequantize, and assign or load them whole"
-                    + (f". {HOW_TO_MERGE}" if name == "add_" else "")
-                )
+                raise unsupported(name)
             return plain(value)
 
         return op(*map(read, args), **{key: read(value) for key, value in kwargs.items()})
@@ -129,9 +138,21 @@ class PackedParameter(WrapperParameter):
             raise ValueError(f"an MXFP4 layer's weights move with the layer: call layer.to('{value.device}')")
         self.copy_(value)
 
-    __add__, __iadd__ = torch.Tensor.add, torch.Tensor.add_  # torch's operators would hide the message.
     data = property(torch.Tensor.detach, set_data)
     requires_grad = property(lambda self: False, requires_grad_)
+
+
+def operate(self: PackedParameter, name: str, other: Any) -> Any:
+    """torch's operators turn a TypeError into NotImplemented. That hides the cause, and makes `==` give False."""
+    result = getattr(torch.Tensor, name)(self, other)
+    if result is NotImplemented and isinstance(other, torch.Tensor | Number):
+        raise unsupported(name)
+    return result
+
+
+for _name in (f"__{each}__" for each in (*COMPARISONS, *(form + op for op in ARITHMETIC for form in ("", "r", "i")))):
+    if hasattr(torch.Tensor, _name):
+        setattr(PackedParameter, _name, functools.partialmethod(operate, _name))
 
 
 def plain(value: Any) -> Any:

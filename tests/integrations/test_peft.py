@@ -193,6 +193,21 @@ def test_what_computes_with_the_weights_is_refused(options):
         logits(peft.get_peft_model(twins("llama")[0], peft.LoraConfig(target_modules=["q_proj"], **options)))
 
 
+@pytest.mark.parametrize("config", [peft.HiraConfig, peft.DeftConfig, peft.HRAConfig])
+def test_other_methods_that_compute_with_the_weights_are_refused(config):
+    with pytest.raises(TypeError, match="weights are packed"):
+        logits(peft.get_peft_model(twins("llama")[0], config(target_modules=["q_proj"])))
+
+
+@pytest.mark.parametrize("config", [peft.VeraConfig, peft.OFTConfig, peft.MissConfig])
+def test_other_methods_give_the_twins_logits(config):
+    results, plain = [], logits(twins("llama")[1])
+    for model in twins("llama"):
+        torch.manual_seed(0)
+        results.append(logits(peft.get_peft_model(model, config(target_modules=["down_proj"], init_weights=False))))
+    assert error(*results) < error(plain, results[1]) / 10
+
+
 def test_a_module_to_save_that_cannot_learn_is_reported():
     with pytest.warns(UserWarning, match="MXFP4 weights stay frozen"):
         adapted(twins("llama")[0], target_modules=["q_proj"], modules_to_save=["down_proj"])

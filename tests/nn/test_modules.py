@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import pickle
 
 import accelerate
@@ -373,3 +374,18 @@ def test_a_compiled_layer_sees_new_weights_and_does_not_copy_them_into_cuda_grap
     assert not compiled(X).any() and static.count(torch.uint8) >= len(model.layer._keys)
     twin.half().bfloat16().load_state_dict(state, assign=True)
     assert torch.equal(compiled(X), model(X))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "matmul", "iadd", "isub", "eq", "ne", "lt"])
+def test_an_operator_on_the_weight_names_the_cause(name):
+    weight, other = MXFP4Linear(64, 32).weight, torch.ones(32, 32, dtype=torch.bfloat16)
+    for operands in ((weight, other), (other, weight), (weight, weight), (weight, 2)):
+        with pytest.raises(TypeError, match="weights are packed"):
+            getattr(operator, name)(*operands)
+
+
+def test_operators_read_the_scales_bytes_and_the_weight_is_not_none():
+    layer = MXFP4Linear.from_linear(torch.nn.Linear(64, 32))
+    scales = layer.state_dict()["weight_scale"]
+    assert (layer.weight_scale == scales).all() and torch.equal(200 - layer.weight_scale, 200 - scales)
+    assert operator.ne(layer.weight, None) and layer.weight_scale in {layer.weight_scale}
