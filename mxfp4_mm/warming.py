@@ -135,6 +135,13 @@ def warm_up(
         raise ValueError("max_tokens must be positive, got 0")
     if dtype is not None and dtype not in ACTIVATION_DTYPES:
         raise TypeError(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
+    jobs = jobs_of(module, top_k, dtype)
+    with compiling() as request:
+        start_jobs(jobs, max_tokens, request, progress)()
+
+
+def jobs_of(module: nn.Module, top_k: int | None = None, dtype: torch.dtype | None = None) -> list[Job]:
+    """One for each kind of MXFP4 layer."""
     jobs: dict[Hashable, Job] = {}
     for name, layer in module.named_modules(prefix="module"):
         if not isinstance(layer, MXFP4Linear | MXFP4Experts):
@@ -155,15 +162,21 @@ def warm_up(
             jobs[kind] = experts_job(layer, x_dtype, checked_top_k(module, top_k))
     if not jobs:
         raise ValueError("module holds no MXFP4Linear and no MXFP4Experts")
-    run_jobs(list(jobs.values()), max_tokens, progress)
+    return list(jobs.values())
 
 
-def run_jobs(jobs: list[Job], max_tokens: int, progress: bool) -> None:
-    with compiling() as start:
-        survey = Survey()
-        steps = [(job, m) for m in token_counts(max_tokens) for job in jobs if survey.finds_more(job, m)]
-        start([request for key, request in survey.requests.items() if key not in WARMED])
+def start_jobs(
+    jobs: list[Job], max_tokens: int, request: Callable[[list[Request]], object], progress: bool
+) -> Callable[[], None]:
+    """Sets the helper to work. The result loads the kernels, and compiles those that the helper has not."""
+    survey = Survey()
+    steps = [(job, m) for m in token_counts(max_tokens) for job in jobs if survey.finds_more(job, m)]
+    request([each for key, each in survey.requests.items() if key not in WARMED])
+
+    def load() -> None:
         # The helpers have the tallest tiles first, which take longest.
         for job, m in tqdm(steps[::-1], "Compiling MXFP4 kernels", unit="plan", disable=not progress):
             job(gemm, m)
-    WARMED.update(survey.requests)
+        WARMED.update(survey.requests)
+
+    return load

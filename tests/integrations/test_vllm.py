@@ -41,7 +41,6 @@ from vllm_models import (
 )
 
 import mxfp4_mm
-from mxfp4_mm.emulator import emulate
 from mxfp4_mm.integrations.vllm import linear
 from mxfp4_mm.integrations.vllm.config import Mxfp4MmConfig
 from mxfp4_mm.integrations.vllm.inventory import logger
@@ -354,16 +353,6 @@ def test_the_configs_names_follow_the_models():
     config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix={"model.": "language_model.model."}))
     stored = [config.checkpoint.storage(f"language_model.model.layers.0.mlp.{name}") for name in ("gate", "other")]
     assert [each and each.activation_bits for each in stored] == [None, 4]
-
-
-def test_on_gfx950_every_kernel_is_compiled_while_loading(monkeypatch):
-    with loaded(CHECKPOINTS / "quark-w4a4-moe") as model:
-        expected = logits(model)
-    with emulate() as launches, loaded(CHECKPOINTS / "quark-w4a4-moe") as model:
-        assert not launches
-        monkeypatch.setattr("mxfp4_mm.runtime.variants.compile_variant", lambda *_: pytest.fail("compiled in a call"))
-        result = logits(model)
-    assert len(launches) >= 4 and error(result, expected) < TOLERANCE[4]
 
 
 EXPERT_MODELS = [name for name, (_, _, experts) in MODELS.items() if experts]

@@ -38,8 +38,8 @@ class Copies(TorchFunctionMode):
 class Arrivals:
     """Of one layer."""
 
-    def __init__(self, is_dummy: bool) -> None:
-        self.is_dummy, self.is_reload = is_dummy, False
+    def __init__(self, is_dummy: bool, on_arrival: Callable[[], None]) -> None:
+        self.is_dummy, self.on_arrival, self.is_reload = is_dummy, on_arrival, False
         self.tensors: dict[str, list[tuple[str, int]]] = {}  # of each parameter: their names and rows, in order
         self.spans: list[tuple[int, int]] = []
 
@@ -49,6 +49,7 @@ class Arrivals:
 
         @functools.wraps(function)
         def watching(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            self.on_arrival()
             with Copies() as copies:
                 result = function(layer, *args, **kwargs)
             self.spans += copies.spans

@@ -1,6 +1,7 @@
 """vLLM's routed experts on MXFP4Experts. vLLM shards and loads the weights, and sums the ranks."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from mxfp4_mm.integrations.vllm.routing import has_plain_router, routed_call, ro
 from mxfp4_mm.layer import MXFP4Experts, SwiGLU
 from mxfp4_mm.nn.gemm import gemm
 from mxfp4_mm.nn.layout import interleave
-from mxfp4_mm.warming import run_jobs, warm_up
+from mxfp4_mm.warming import Job, jobs_of
 
 
 def gate_of(moe: Any) -> SwiGLU | None:
@@ -56,6 +57,11 @@ def obstacle(layer: Any) -> str | None:
     return next((cause for cause, applies in causes.items() if applies), lora_obstacle(layer))
 
 
+def local_ids_of(layer: Any) -> torch.Tensor | None:
+    """An id of -1, for a token of padding, finds the -1 at the end."""
+    return None if layer.expert_map is None else nn.functional.pad(layer.expert_map, (0, 1), value=-1)
+
+
 class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
     weight_dtype = "mxfp4"  # By this, gpt-oss's loaders shard in whole groups.
 
@@ -64,7 +70,7 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         if cause := obstacle(layer):
             raise ValueError(f"mxfp4_mm cannot run {layer.layer_name}: {cause}")
         self.inventory, self.activation_bits, self.rotations = inventory, bits, rotations
-        self.arrivals = Arrivals(inventory.is_dummy)
+        self.arrivals = Arrivals(inventory.is_dummy, inventory.preparation.start)
         self.experts: Any = None  # an MXFP4Experts that reads the memory of the layer's parameters
         self.local_ids: torch.Tensor | None = None
         self.moe_kernel = adapted_kernel(self) if takes_adapters() else None
@@ -112,6 +118,19 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
             layer.register_parameter(f"{stack}_input_scale", unused_scale(self.moe.num_experts))
         for stack, key, n, _ in stacks if self.moe.has_bias else ():
             add(f"{stack}_bias", f"{key}_bias", (n,), params_dtype, load)
+        # It sees the tokens of every data-parallel rank.
+        self.inventory.preparation.add(self, layer, self.inventory.max_tokens * self.moe.dp_size)
+
+    def kind(self, layer: Any) -> Hashable:
+        tensors = [(tensor.shape, tensor.dtype, tensor.device) for tensor in map(layer.get_parameter, self.keys)]
+        blocks = [rotation is not None and len(rotation) for rotation in self.rotations]
+        routing = layer.top_k, self.routes, layer.global_num_experts, layer.expert_map is None
+        return *tensors, *blocks, *routing, gate_of(self.moe), self.activation_bits, layer.params_dtype
+
+    def job(self, layer: Any) -> Job:
+        if self.routes:
+            return routing_job(layer, self.packed(layer), local_ids_of(layer))
+        return jobs_of(self.packed(layer), layer.top_k, layer.params_dtype)[0]
 
     def tensors_in(self, layer: Any, name: str) -> list[str]:
         """What a checkpoint calls each of a parameter's equal parts."""
@@ -153,18 +172,10 @@ class Mxfp4MmExpertsMethod(FusedMoEMethodBase):
         for stack in ("w13_", "w2_"):
             alias_as_weight(layer, stack, self.inventory.codes_name)
         if self.experts is None:
-            self.experts = packed
-            if layer.expert_map is not None:  # An id of -1, for a token of padding, finds the -1 at the end.
-                self.local_ids = nn.functional.pad(layer.expert_map, (0, 1), value=-1)
+            self.experts, self.local_ids = packed, local_ids_of(layer)
         # vLLM keeps a model's buffers through a sleep.
         for name, buffer in (*self.experts.named_buffers(), ("local_ids", self.local_ids)):
             layer.register_buffer(name, buffer, persistent=False)
-        if self.inventory.is_new(packed.extra_repr(), layer.top_k, layer.params_dtype, self.routes):
-            max_tokens = self.inventory.max_tokens * self.moe.dp_size  # It sees the tokens of every data-parallel rank.
-            if self.routes:
-                run_jobs([routing_job(layer, packed, self.local_ids)], max_tokens, progress=False)
-            else:
-                warm_up(packed, max_tokens, top_k=layer.top_k, dtype=layer.params_dtype, progress=False)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read it."""

@@ -17,7 +17,7 @@ IN_VLLM = {"gate_up": "w13", "down": "w2", "blocks": "weight", "scales": "weight
 def reloadable(inventory: Inventory, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
     """The wrappers come after the first load."""
     for key, tensor in tensors:
-        if not inventory.kinds:
+        if not inventory.is_loaded:
             yield key, tensor
         elif inventory.format != gpt_oss.FORMAT:
             check_not_layerwise(inventory, key)

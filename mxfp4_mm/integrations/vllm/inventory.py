@@ -1,13 +1,13 @@
-"""What one model's MXFP4 layers share in a worker: a count for the log, the rotations, and which kernels are ready."""
+"""What one model's MXFP4 layers share in a worker: a count for the log, the rotations, and the kernels to compile."""
 
 from collections import Counter
-from collections.abc import Hashable
 
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from mxfp4_mm.integrations.vllm.checkpoint import Checkpoint
+from mxfp4_mm.integrations.vllm.preparation import Preparation
 from mxfp4_mm.integrations.vllm.rotations import LayerRotations
 
 logger = init_logger("vllm.mxfp4_mm")  # vLLM configures only the loggers under its own.
@@ -29,17 +29,13 @@ class Inventory:
         self.revision = engine.model_config.revision if engine.model_config.model == checkpoint.model else None
         self.rotations = LayerRotations(checkpoint, self.revision, engine.load_config.download_dir)
         self.layers: Counter[tuple[str, int]] = Counter()  # by kind and activation bits
-        self.kinds: set[Hashable] = set()
+        self.preparation, self.is_loaded = Preparation(), False
 
     def close(self) -> None:
         """Called as layers are packed, by when the model is built and all are counted."""
-        if not self.kinds:
+        if not self.is_loaded:
             self.rotations.check_all_applied()
             counts = [f"{kind} layers with {bits}-bit activations: {n}" for (kind, bits), n in self.layers.items()]
             logger.info_once("mxfp4_mm runs this model's MXFP4 layers (%s)", "; ".join(counts))
-
-    def is_new(self, *kind: Hashable) -> bool:
-        """Whether this is the first layer of its kind, whose kernels must be compiled before vLLM captures graphs."""
-        new = kind not in self.kinds
-        self.kinds.add(kind)
-        return new
+        self.preparation.finish()
+        self.is_loaded = True

@@ -1,6 +1,7 @@
 """vLLM's parallel linear layers on our kernels. vLLM shards and loads the checkpoint's bytes; then they are packed."""
 
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from mxfp4_mm.integrations.vllm.rotations import Matrix, check_share
 from mxfp4_mm.layer import MXFP4Linear
 from mxfp4_mm.nn.functional import shuffled_linear
 from mxfp4_mm.nn.rotation import times_blocks
-from mxfp4_mm.warming import warm_up
+from mxfp4_mm.warming import Job, jobs_of
 
 
 @register_weight_loader_v2_supported_method
@@ -30,7 +31,7 @@ class Mxfp4MmLinearMethod(LinearMethodBase):
     def __init__(self, inventory: Inventory, name: str, parts: list[str], bits: int, rotation: Matrix) -> None:
         """`parts` are the checkpoint's layers, which vLLM fuses into this one."""
         self.inventory, self.name, self.activation_bits, self.rotation = inventory, name, bits, rotation
-        self.parts, self.arrivals = parts, Arrivals(inventory.is_dummy)
+        self.parts, self.arrivals = parts, Arrivals(inventory.is_dummy, inventory.preparation.start)
         inventory.layers["linear", bits] += 1
 
     def create_weights(
@@ -60,6 +61,18 @@ class Mxfp4MmLinearMethod(LinearMethodBase):
         layer.weight_loader = self.arrivals.watched(layer.weight_loader)  # The layer gives it to its bias.
         parts = self.parts if len(self.parts) == len(output_partition_sizes) else itertools.repeat(self.name)
         self.rows = list(zip(parts, output_partition_sizes, strict=False))
+        self.inventory.preparation.add(self, layer, self.inventory.max_tokens)
+
+    def sizes(self, layer: Any) -> tuple[int, int, bool, torch.device, torch.dtype]:
+        """As MXFP4Linear takes them. Where ranks are summed, only the first adds the bias."""
+        skips_bias = getattr(layer, "skip_bias_add", False) or (isinstance(layer, RowParallelLinear) and layer.tp_rank)
+        return self.k, self.n, layer.bias is not None and not skips_bias, layer.weight_scale.device, self.dtype
+
+    def kind(self, layer: Any) -> Hashable:
+        return self.sizes(layer), self.activation_bits, self.rotation is not None and len(self.rotation)
+
+    def job(self, layer: Any) -> Job:
+        return jobs_of(MXFP4Linear(*self.sizes(layer), activation_bits=self.activation_bits, rotation=self.rotation))[0]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for key in (self.inventory.codes_name, "weight_scale", *(["bias"] if layer.bias is not None else [])):
@@ -73,12 +86,6 @@ class Mxfp4MmLinearMethod(LinearMethodBase):
         if rotation is not None:
             rotation = self.inventory.rotations.on_device(rotation, device)
         layer.register_buffer("rotation", rotation, persistent=False)
-        # Where ranks are summed, only the first adds the bias.
-        skips_bias = getattr(layer, "skip_bias_add", False) or (isinstance(layer, RowParallelLinear) and layer.tp_rank)
-        kind = self.k, self.n, layer.bias is not None and not skips_bias, device, self.dtype
-        if self.inventory.is_new(kind, self.activation_bits, rotation is not None and len(rotation)):
-            alike = MXFP4Linear(*kind, activation_bits=self.activation_bits, rotation=rotation)
-            warm_up(alike, self.inventory.max_tokens, progress=False)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         codes, scales = layer.weight.data, layer.weight_scale.data
