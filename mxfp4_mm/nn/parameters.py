@@ -150,9 +150,9 @@ def operate(self: PackedParameter, name: str, other: Any) -> Any:
     return result
 
 
-for _name in (f"__{each}__" for each in (*COMPARISONS, *(form + op for op in ARITHMETIC for form in ("", "r", "i")))):
-    if hasattr(torch.Tensor, _name):
-        setattr(PackedParameter, _name, functools.partialmethod(operate, _name))
+for method in (f"__{each}__" for each in (*COMPARISONS, *(form + op for op in ARITHMETIC for form in ("", "r", "i")))):
+    if hasattr(torch.Tensor, method):
+        setattr(PackedParameter, method, functools.partialmethod(operate, method))
 
 
 def plain(value: Any) -> Any:
