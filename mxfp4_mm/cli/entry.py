@@ -54,12 +54,13 @@ def load_entry(path: Path) -> ModuleType:
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     spec = importlib.util.spec_from_file_location("mxfp4_mm_entry", path)
-    if spec is None or spec.loader is None or not path.is_file():
+    if spec is None or not path.is_file():
         raise UsageError(f"{path} is not a Python file")
     sys.path.extend(folder for folder in (str(path.absolute().parent), str(LEADERBOARD)) if folder not in sys.path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        # From source: Python would trust its bytecode after an edit that keeps the file's size and second.
+        exec(compile(path.read_bytes(), path.absolute(), "exec"), vars(module))
     except ENTRY_ERRORS as error:
         raise UsageError(f"cannot import {path}: {one_line(error)}") from error
     if not callable(getattr(module, "custom_kernel", None)):

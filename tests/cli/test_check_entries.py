@@ -108,6 +108,15 @@ def test_every_autotune_configuration(verdict):
     assert "configuration 1, counting from 0: 128 of 256 elements are wrong" in verdict(TUNED, "--every-config")
 
 
+def test_an_edit_that_keeps_the_files_size_and_time_is_checked(entry, monkeypatch):
+    """Python takes those two as proof that its bytecode is current."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    for factor, status in ((1, 0), (2, 1)):
+        file, shape = entry(f"result = lambda data: {factor} * ref_kernel(data)")
+        os.utime(file, (0, 0))
+        assert main(["check", file, shape, "--target=gfx950"]) == status
+
+
 def test_an_entry_that_names_the_gpu(entry, verdict):
     source = """
 ONE = torch.ones(1, device="cuda")
