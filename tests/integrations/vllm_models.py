@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 # Before vLLM is imported: the CPU, and no socket but the loopback's.
 os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -27,6 +28,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 SETTINGS = {
     "quantization": "mxfp4_mm",
@@ -96,7 +98,9 @@ def worker(checkpoint, **arguments):
 def loaded(checkpoint, **arguments):
     """The model as a worker of `vllm serve` loads it."""
     with worker(checkpoint, **arguments) as config:
-        model = get_model(vllm_config=config)
+        # vLLM's own attention, which `attend` replaces, needs AVX-512 for an FP8 cache.
+        with mock.patch.object(CPUAttentionBackend, "supports_kv_cache_dtype", return_value=True):
+            model = get_model(vllm_config=config)
         for layer in model.modules():
             if isinstance(layer, Attention):
                 layer.impl.forward = attend
