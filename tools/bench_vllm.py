@@ -1,14 +1,12 @@
 """Races the vLLM plugin against each of vLLM's own backends on a gpt-oss with random weights, and prints JSON.
 
 python -m tools.bench_vllm [--output FILE]     gpt-oss-20b: one 80 GB GPU and 14 GB of disk
-python -m tools.bench_vllm --together          the same in less time; the engines then share the host while they load
 python -m tools.bench_vllm --model 120b        no disk: the weights are drawn on the GPU as they load
 
 Each engine has a process and empty Triton and vLLM caches of its own, and vLLM's default compilation and graphs.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import logging
@@ -96,8 +94,10 @@ def spread(rates: list[float]) -> Figures:
 
 
 def finished_steps(core: Any) -> Iterator[list[Any]]:
-    while core.has_unfinished_requests():
-        if outputs := core.step():  # With asynchronous scheduling, a call may only queue a step.
+    """The engine core's own. By default, vLLM makes results of them in another process, which holds up no step."""
+    client = core.engine_core
+    while client.engine_core.scheduler.has_unfinished_requests():
+        if outputs := client.get_output().outputs:  # With asynchronous scheduling, a call may only queue a step.
             yield outputs
 
 
@@ -120,10 +120,11 @@ def decode(engine: Any, batch: int, options: argparse.Namespace) -> Figures:
         began = time.perf_counter()
         steps = list(itertools.islice(finished_steps(core), options.steps))
         rates.append(batch * options.steps / (time.perf_counter() - began))
-        tokens = [[token for output in step for token in output.outputs[0].token_ids] for step in steps]
+        tokens = [[token for output in step for token in output.new_token_ids] for step in steps]
         if (counts := [*map(len, tokens)]) != [batch] * options.steps:
             raise RuntimeError(f"the timed steps gave {counts} tokens, not {batch}: the cache or a limit is too small")
-    list(finished_steps(core))
+    while core.has_unfinished_requests():
+        core.step()
     return spread(rates) | {"distinct_tokens": len(set(tokens[-1]))}  # Few would mean that few experts ran.
 
 
@@ -147,7 +148,7 @@ def measure(engine: Any, cache: Path, options: argparse.Namespace) -> Iterator[t
 
 
 def serve(contender: str, folder: Path, options: argparse.Namespace, pipe: Connection) -> None:
-    """A contender's process. It starts its engine, and then waits for its turn on the GPU."""
+    """A contender's process."""
     cache = folder / f"cache-{contender}"
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=str(cache), VLLM_NO_USAGE_STATS="1")
     os.environ.update(TRITON_CACHE_DIR=str(cache / "triton"), TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"))
@@ -155,8 +156,6 @@ def serve(contender: str, folder: Path, options: argparse.Namespace, pipe: Conne
     try:
         engine, figures = start(contender, folder / "model", options)
         pipe.send(("load", figures))
-        pipe.send(None)
-        pipe.recv()
         for result in measure(engine, cache, options):
             pipe.send(result)
     except Exception:
@@ -164,23 +163,17 @@ def serve(contender: str, folder: Path, options: argparse.Namespace, pipe: Conne
     pipe.send(None)
 
 
-def race(contenders: list[str], folder: Path, options: argparse.Namespace) -> dict[str, Figures]:
-    """These start at once, and are timed in turn."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    with contextlib.ExitStack() as stack:
-        for contender in contenders:
-            pipes[contender], far_end = context.Pipe()
-            process = context.Process(target=serve, args=(contender, folder, options, far_end))
-            process.start()
-            far_end.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-        results = {contender: collect(contender, pipe, options.timeout) for contender, pipe in pipes.items()}
-        for contender, pipe in pipes.items():
-            if "failed" not in results[contender]:
-                pipe.send("go")
-                results[contender] |= collect(contender, pipe, options.timeout)
-    return results
+def run(contender: str, folder: Path, options: argparse.Namespace) -> Figures:
+    context = multiprocessing.get_context("spawn")
+    pipe, far_end = context.Pipe()
+    process = context.Process(target=serve, args=(contender, folder, options, far_end))
+    process.start()
+    far_end.close()
+    try:
+        return collect(contender, pipe, options.timeout)
+    finally:
+        process.kill()
+        process.join()
 
 
 def summarize(results: dict[str, Figures]) -> Figures:
@@ -204,20 +197,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=["20b", "120b", "tiny"], default="20b", help="tiny is to try this script")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--together", action="store_true", help="start all the engines at once")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 256], help="requests in a decode step")
     parser.add_argument("--context", type=int, default=128, help="tokens in each request before it decodes")
     parser.add_argument("--steps", type=int, default=30, help=f"decode steps in each of {REPEATS} timings")
     parser.add_argument("--prompts", type=int, default=16, help="prompts to prefill")
     parser.add_argument("--prompt", type=int, default=2048, help="tokens in each")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON: more arguments for every vllm.LLM")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for an engine to start, and to be timed")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for an engine to start and be timed")
     parser.add_argument("--output", type=Path, help="also write the JSON here, as each engine finishes")
     options = parser.parse_args()
     if min(*options.batches, options.context, options.steps, options.prompts, options.prompt) < 1:
         parser.error("--batches, --context, --steps, --prompts and --prompt must be positive")
-    if options.together and options.model == "120b":
-        parser.error("one GPU holds only one gpt-oss-120b: drop --together")
     from tools import model_runs
 
     if model_runs.DEVICE == "cpu" and options.model != "tiny":
@@ -229,8 +219,8 @@ def main() -> int:
             model_runs.write_config(Path(folder) / "model", model_runs.GPT_OSS_120B)
         else:
             model_runs.write_checkpoint(Path(folder) / "model", options.model == "tiny")
-        for group in [options.contenders] if options.together else [[name] for name in options.contenders]:
-            results |= race(group, Path(folder), options)
+        for contender in options.contenders:
+            results[contender] = run(contender, Path(folder), options)
             report = {"device": model_runs.device_name(), **settings, **results, "summary": summarize(results)}
             text = json.dumps(report, indent=1)
             if options.output:

@@ -8,7 +8,7 @@ from float64 import Layer, assert_rows_close
 import mxfp4_mm
 import reference
 from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
-from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
+from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan, dense_config
 from mxfp4_mm.cli.machine import require_gpu
 from mxfp4_mm.formats.layouts import shuffle_codes, shuffle_scales
 from mxfp4_mm.leaderboard.configs import RANKED_SHAPES, TEST_SHAPES
@@ -244,7 +244,8 @@ def test_8_bit_sums_of_positive_data_stay_within_half_a_percent(plan):
 @pytest.mark.parametrize(("bits", "dtype"), [(4, torch.bfloat16), (16, torch.float16)], ids=str)
 def test_ragged_scales_that_fill_more_stages_than_there_are(plan, bits, dtype):
     """A row's largest scale may lie in any of them."""
-    k = 256 * (45 if plan.stages == 2 else 400) + 96
+    smem = dense_config(plan, N, K, bits).smem
+    k = 256 * (smem.stages * smem.scale_blocks + 5) * plan.split_k + 96
     a, (codes, scales) = random_matrix(20, k, 0, "cuda", dtype), mxfp4_mm.quantize(random_matrix(N, k, 1, "cuda"))
     scales -= 20
     scales[range(N), torch.linspace(0, k // 32 - 1, N).long()] += 20
