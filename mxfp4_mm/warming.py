@@ -20,7 +20,7 @@ from mxfp4_mm.runtime.compat import active_driver
 from mxfp4_mm.runtime.dispatch import Dispatcher, Site
 from mxfp4_mm.runtime.program import tensor_types
 from mxfp4_mm.runtime.schedule import Launch, Schedule
-from mxfp4_mm.runtime.variants import TensorType, free_arguments
+from mxfp4_mm.runtime.variants import TensorType, free_arguments, keyed
 
 TOP_K_FIELDS = ("num_experts_per_tok", "moe_topk", "top_k_experts")
 WARMED: set[Hashable] = set()  # variants that need no more compiling in this process
@@ -81,12 +81,10 @@ class Survey:
         for step in schedule.steps:
             if isinstance(step, Launch):
                 kinds, arguments = tuple(map(types.__getitem__, step.tensors)), step.arguments | free_arguments(step)
-                if (key := (step.kernel, kinds, device, *sorted(arguments.items()))) not in self.requests:
+                if (key := (keyed(step.kernel), kinds, device, *sorted(arguments.items()))) not in self.requests:
                     site = self.dispatcher.site(device, active_driver())
                     variant = step.kernel, kinds, arguments
-                    self.requests[key] = Request(
-                        site.gpu.arch, compile_target(site), *variant, site.driver.launcher_cls
-                    )
+                    self.requests[key] = Request(compile_target(site), *variant, site.driver.launcher_cls)
         return self
 
     def resized(self, *_: object) -> None:

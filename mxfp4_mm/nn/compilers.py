@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 from triton import JITFunction
 from triton.runtime import driver
 
-from mxfp4_mm.backends import backend_for
-from mxfp4_mm.runtime.variants import TensorType, compile_variant
+from mxfp4_mm.runtime.variants import TensorType, compile_variant, keyed
 
 MOST_PROCESSES = 15  # Each takes some hundreds of MB.
 
@@ -29,8 +28,7 @@ MOST_PROCESSES = 15  # Each takes some hundreds of MB.
 class Request(NamedTuple):
     """A variant of a kernel."""
 
-    arch: str
-    target: Any  # Triton's name for the same
+    target: Any  # Triton's name for the GPU
     kernel: Any
     types: tuple[TensorType, ...]
     arguments: dict[str, Any]
@@ -86,14 +84,14 @@ def serve() -> None:
     with open(int(sys.argv[1]), "rb") as file:
         requests = pickle.load(file)
     for request in map(pickle.loads, requests):
-        backend_for(request.arch)  # It fixes the order in which its kernels are hashed.
+        keyed(request.kernel)  # Once, for all of the processes.
     count = min(len(os.sched_getaffinity(0)) - 1, MOST_PROCESSES, len(requests))
     with multiprocessing.get_context("fork").Pool(max(count, 1)) as pool:
         pool.map(compile_request, requests, chunksize=1)
 
 
 def compile_request(data: bytes) -> None:
-    _, target, *variant, launcher = pickle.loads(data)
+    target, *variant, launcher = pickle.loads(data)
     driver.set_active(compiler_for(target))
     compiled = compile_variant(*variant)
     with contextlib.suppress(Exception):  # Later releases need a GPU for it, and no compiler.

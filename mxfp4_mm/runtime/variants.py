@@ -1,5 +1,6 @@
 """Compiles and loads the variant of a kernel that a launch needs, with no tensor at hand."""
 
+import ast
 import functools
 import threading
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from triton import JITFunction
 
 from mxfp4_mm.runtime.schedule import Launch
 
@@ -32,10 +34,20 @@ class TypedPointer:
         return 2**31 if self.over_2_gib else 0
 
 
+def keyed(kernel: Any, callers: tuple[Any, ...] = ()) -> Any:
+    """Hashes a kernel's helpers first. In Triton 3.6 its key in the disk cache depends on which of them were."""
+    if kernel.hash is None and kernel not in callers:
+        for node in ast.walk(kernel.parse()):
+            if isinstance(node, ast.Name) and isinstance(helper := kernel.__globals__.get(node.id), JITFunction):
+                keyed(helper, (*callers, kernel))
+        hash(kernel)
+    return kernel
+
+
 def compile_variant(kernel: Any, types: tuple[TensorType, ...], arguments: Mapping[str, Any]) -> Any:
     pointers = [kind and TypedPointer(*kind) for kind in types]
     # Fused multiply-adds stop being the default after Triton 3.9.
-    return kernel.run(*pointers, grid=(1,), warmup=True, enable_fp_fusion=True, **arguments)
+    return keyed(kernel).run(*pointers, grid=(1,), warmup=True, enable_fp_fusion=True, **arguments)
 
 
 class Variant(NamedTuple):
@@ -91,4 +103,4 @@ def load_variant(
     """The variant for a launch. Its handle is wrap(Triton's CompiledKernel)."""
     kernel, _, tensors, arguments = launch
     free, kinds = free_arguments(launch), tuple(map(types.__getitem__, tensors))
-    return cached_variant(kernel, kinds, tuple(free), wrap, target, **(arguments | free))
+    return cached_variant(keyed(kernel), kinds, tuple(free), wrap, target, **(arguments | free))

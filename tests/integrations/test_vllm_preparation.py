@@ -52,7 +52,7 @@ def test_on_gfx950_one_helper_has_every_kernel_before_the_first_weight(name, bit
     monkeypatch.setattr(variants, "compile_variant", lambda *call: compiled.append(call) or compile_variant(*call))
     with emulate() as launches, loaded(CHECKPOINTS / name) as model:
         [helper] = helpers
-        asked = [request[2:5] for request in helper.asked]
+        asked = [request[1:4] for request in helper.asked]
         assert compiled and all(variant in asked for variant in compiled)
         assert helper.after == 0 and helper.process.returncode is not None and not launches
         monkeypatch.setattr(variants, "compile_variant", lambda *_: pytest.fail("compiled in a call"))

@@ -1,5 +1,7 @@
 """warm_up: after it, no number of tokens compiles anything."""
 
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -86,13 +88,30 @@ def test_another_process_compiles_what_this_one_then_finds_in_the_cache(monkeypa
     launch = plan.prepare(problem).steps[-1]
     dtypes = {"a": torch.bfloat16, "out": torch.bfloat16}
     types = tuple(None if name == "bias" else (dtypes.get(name, torch.uint8), True) for name in launch.tensors)
-    request = Request("sm90", target, launch.kernel, types, launch.arguments)
+    request = Request(target, launch.kernel, types, launch.arguments)
     with compiling() as start:
         assert start([request]).wait() == 0
     monkeypatch.setattr(driver, "_active", compiler_for(target))
     monkeypatch.setattr(knobs.compilation, "listener", lambda **event: hits.append(event["cache_hit"]))
-    variants.compile_variant(*request[2:5])
+    variants.compile_variant(*request[1:4])
     assert hits == [True]
+
+
+KEYS = """
+import pkgutil, sys, triton, mxfp4_mm.backends as package
+from mxfp4_mm.runtime.variants import keyed
+
+modules = [pkgutil.resolve_name(each.name) for each in pkgutil.walk_packages(package.__path__, "mxfp4_mm.backends.")]
+kernels = [each for module in modules for each in vars(module).values() if isinstance(each, triton.JITFunction)]
+for kernel in kernels[:: int(sys.argv[1])]:
+    keyed(kernel)
+print(*[kernel.cache_key for kernel in kernels])
+"""
+
+
+def test_a_kernel_s_key_does_not_depend_on_what_the_process_compiled_before():
+    first, second = (subprocess.check_output([sys.executable, "-c", KEYS, step]).split() for step in ("1", "-1"))
+    assert len(first) > 300 and first == second
 
 
 def test_the_work_hardly_grows_with_max_tokens():

@@ -8,10 +8,8 @@ import numpy as np
 
 from mxfp4_mm.backends.common.experts_schedule import experts_schedule
 from mxfp4_mm.backends.hopper.costs import Rows, estimate
-from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan, hopper_lanes_gemm
-from mxfp4_mm.backends.hopper.prepare import hopper_quantize
+from mxfp4_mm.backends.hopper.lanes import HopperLanesPlan
 from mxfp4_mm.backends.hopper.wgmma import HopperWgmmaPlan
-from mxfp4_mm.backends.hopper.wgmma_kernel import hopper_wgmma_gemm
 from mxfp4_mm.leaderboard.configs import Entry, Shape
 from mxfp4_mm.runtime.backend import Backend
 from mxfp4_mm.runtime.problem import Problem
@@ -190,10 +188,6 @@ def hopper_candidates(problem: Problem) -> list[Plan]:
         ]
     return plans
 
-
-# Triton's key of a kernel depends on which of its helpers were hashed before. In a fixed order, the disk cache holds.
-for kernel in (hopper_quantize, hopper_wgmma_gemm, hopper_lanes_gemm):
-    hash(kernel)
 
 HOPPER_BACKEND = Backend(
     (HopperLanesPlan, HopperWgmmaPlan), hopper_heuristic, hopper_candidates, experts_schedule, PINS
