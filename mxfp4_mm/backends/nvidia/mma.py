@@ -10,6 +10,7 @@ from mxfp4_mm.backends.common.experts_sort import most_tiles
 from mxfp4_mm.backends.common.reduce import reduce_launch
 from mxfp4_mm.backends.common.rounding import rounding_schedule
 from mxfp4_mm.backends.nvidia.mma_kernel import mma_gemm
+from mxfp4_mm.backends.nvidia.mma_rounding import with_prefetch
 from mxfp4_mm.runtime.problem import GateConstants, Problem
 from mxfp4_mm.runtime.schedule import Launch, Plan, PlanText, Schedule, Scratch, as_constexpr, ceil_div
 
@@ -112,6 +113,8 @@ class MmaPlan(Plan):
         if (bits != 16 and not self.fused) or problem.rotation or not vectors:
             dtype = dtype if bits == 16 else torch.bfloat16
             a, bits, row_stride, before = "a_rounded", 16, k, rounding_schedule(problem, dtype)
+            if routing == "dense" and not problem.rotation:
+                before = with_prefetch(before, problem, self.part(k))
         if routing == "sorted":
             down = most_tiles(m, problem.experts, self.block_m)
         else:

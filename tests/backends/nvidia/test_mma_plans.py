@@ -57,6 +57,13 @@ def test_every_tile_compiles_fits_and_does_not_spill(compile_for, tmp_path, gpu,
     assert re.search(r"STACK:(\d+)", usage)[1] == "0"
 
 
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
+def test_the_launch_that_rounds_a_also_prefetches(compile_for, gpu):
+    problem = Problem(17, 4096, 4096, gpu, activation_bits=8)
+    rounding, *_ = compile_for(GPUTarget("cuda", int(gpu.arch[2:]), 32), MMA_BACKEND.choose(problem), problem)
+    assert rounding.asm["ptx"].count("prefetch.global.L2") == 2
+
+
 def test_each_gpu_gets_its_backend():
     owners = {arch: backend_for(arch).plans[0].kernel for arch in ("sm75", "sm80", "sm89", "sm121", "gfx942")}
     assert owners == {"sm75": "portable", "sm80": "mma", "sm89": "mma", "sm121": "mma", "gfx942": "portable"}
