@@ -45,7 +45,9 @@ def test_check_runs_from_any_folder(site, tmp_path):
 
 
 def test_the_readmes_snippets_run(site, tmp_path):
-    """The leaderboard's runs in a clone, and the one for a model needs a download."""
+    """The one for a model needs a download."""
     entry, _, layers = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     assert python("-c", entry + "print(good)", cwd=ROOT) == "True\n"
+    installed = f"{site}{os.pathsep}{site / 'mxfp4_mm' / 'leaderboard'}"
+    assert python("-c", entry + "print(good)", cwd=tmp_path, path=installed) == "True\n"
     assert python("-c", layers + "print(mxfp4_mm.__file__)", cwd=tmp_path, path=site).startswith(str(site))
