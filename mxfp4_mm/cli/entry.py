@@ -5,8 +5,9 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterator
+from importlib import machinery
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -49,6 +50,13 @@ def one_line(error: BaseException) -> str:
     return " ".join(describe_error(error).split())
 
 
+class FromSource(machinery.SourceFileLoader):
+    """Python would trust its bytecode after an edit that keeps the file's size and second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
 def load_entry(path: Path) -> ModuleType:
     """Import a submission file. It can import the files beside it, and failing those our task and reference."""
     if not path.exists():
@@ -56,11 +64,17 @@ def load_entry(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("mxfp4_mm_entry", path)
     if spec is None or not path.is_file():
         raise UsageError(f"{path} is not a Python file")
-    sys.path.extend(folder for folder in (str(path.absolute().parent), str(LEADERBOARD)) if folder not in sys.path)
+    beside = str(path.absolute().parent)
+    sys.path.extend(folder for folder in (beside, str(LEADERBOARD)) if folder not in sys.path)
+    sys.path_importer_cache[beside] = machinery.FileFinder(
+        beside,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (FromSource, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        # From source: Python would trust its bytecode after an edit that keeps the file's size and second.
-        exec(compile(path.read_bytes(), path.absolute(), "exec"), vars(module))
+        FromSource(spec.name, str(path.absolute())).exec_module(module)
     except ENTRY_ERRORS as error:
         raise UsageError(f"cannot import {path}: {one_line(error)}") from error
     if not callable(getattr(module, "custom_kernel", None)):

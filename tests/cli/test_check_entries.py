@@ -117,6 +117,16 @@ def test_an_edit_that_keeps_the_files_size_and_time_is_checked(entry, monkeypatc
         assert main(["check", file, shape, "--target=gfx950"]) == status
 
 
+def test_such_an_edit_to_a_file_beside_the_entry_is_checked(entry, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    file, shape = entry("from beside import FACTOR\nresult = lambda data: FACTOR * ref_kernel(data)")
+    for factor, status in ((1, 0), (2, 1)):
+        (beside := Path(file).with_name("beside.py")).write_text(f"FACTOR = {factor}")
+        os.utime(beside, (0, 0))
+        assert main(["check", file, shape, "--target=gfx950"]) == status
+        del sys.modules["beside"]
+
+
 def test_an_entry_that_names_the_gpu(entry, verdict):
     source = """
 ONE = torch.ones(1, device="cuda")
